@@ -1,0 +1,3 @@
+from ma2rl.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `ma2rl` command. Results go to standard output, and progress to standard error.
+
+Each command imports JAX only once it runs, which keeps `--help` quick.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from ma2rl.cli.evaluate import Eval
+from ma2rl.cli.tasks import Tasks
+from ma2rl.cli.train import Train
+from ma2rl.errors import InputError, TrainingError
+
+COMMANDS: dict[str, Any] = {"train": Train, "eval": Eval, "tasks": Tasks}
+for _name in ("check-env", "sweep", "report", "replay", "export"):
+    _module = f"{__name__}.{_name.replace('-', '_')}"
+    if importlib.util.find_spec(_module):
+        COMMANDS[_name] = getattr(importlib.import_module(_module), _name.title().replace("-", ""))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="ma2rl",
+        description="Train a cooperative team once, and run the same policy on teams of any size.",
+        args=arguments,
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff),
+    )
+    try:
+        command.run()
+    except (InputError, TrainingError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,79 @@
+"""`ma2rl train`."""
+
+import dataclasses
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from ma2rl.errors import InputError
+from ma2rl.settings import LearnSettings, ModelSettings, RunSettings, checked
+
+
+def flags_for(group: Any) -> Any:
+    """A flag for each of a group's settings. All default to None, so a config file shows through.
+
+    Values stay text here. `settings.checked` reads them, exactly as it reads a config file's.
+    """
+
+    def flag(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
+        many = typing.get_origin(field.type) is tuple
+        kind = tuple[str, ...] if many else str
+        metavar = "TASK..." if many else METAVARS.get(field.type, "NAME")
+        if choices := not many and typing.get_args(field.type):
+            metavar = "|".join(choices)
+        default = "" if field.default in ((), "") else f"(default: {field.default})".lower()
+        marker = tyro.conf.arg(
+            help=field.metadata["help"], metavar=metavar, help_behavior_hint=default
+        )
+        return field.name, Annotated[kind | None, marker], dataclasses.field(default=None)
+
+    flags = [flag(field) for field in dataclasses.fields(group)]
+    namespace = {"__doc__": group.__doc__}
+    return dataclasses.make_dataclass(group.__name__, flags, frozen=True, namespace=namespace)
+
+
+METAVARS: dict[Any, str] = {int: "N", float: "X", bool: "true|false"}
+if typing.TYPE_CHECKING:
+    from typing import Any as LearnFlags
+    from typing import Any as ModelFlags
+    from typing import Any as RunFlags
+else:
+    RunFlags, ModelFlags, LearnFlags = map(flags_for, (RunSettings, ModelSettings, LearnSettings))
+
+
+@dataclass(frozen=True)
+class Train:
+    """Train a policy. The same command resumes an unfinished run, and prints the run folder."""
+
+    training: RunFlags
+    model: ModelFlags
+    learning: LearnFlags
+    out: Path | None = None
+    """The run folder. Without it, one under runs/ is named after the algorithm, tasks and seed."""
+    config: Path | None = None
+    """A TOML file of settings. Flags beat the file, and the file beats the preset."""
+    seeds: tuple[str, ...] = ()
+    """Train several seeds in one compiled program, each in OUT/seed-N."""
+
+    def run(self) -> None:
+        from ma2rl.run.config import resolve
+
+        flags = vars(self.training) | vars(self.model) | vars(self.learning)
+        given = {name: value for name, value in flags.items() if value is not None}
+        seeds = [checked({"seed": seed})["seed"] for seed in self.seeds]
+        if seeds and "seed" in given:
+            raise InputError("Give --seed or --seeds, not both.")
+        settings = resolve(given, self.config)
+
+        from ma2rl.cli.progress import progress_bar
+        from ma2rl.run.folder import default_folder
+        from ma2rl.run.loop import train
+
+        out = (self.out or default_folder(settings.run, with_seed=not seeds)).expanduser()
+        folders = {seed: out / f"seed-{seed}" for seed in seeds} or {settings.run.seed: out}
+        with progress_bar() as watcher:
+            train(settings, folders, watcher)
+        print(*folders.values(), sep="\n")

@@ -1,0 +1,34 @@
+"""The environment type for simulators that run on the host, outside compiled code."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+from ma2rl.types import Layout, Observation, Outcome, Size
+
+
+class Simulator(abc.ABC):
+    """One live copy of a simulator. Its observations and outcomes hold NumPy arrays."""
+
+    @abc.abstractmethod
+    def reset(self, seed: int) -> Observation: ...
+
+    @abc.abstractmethod
+    def step(self, actions: Int[np.ndarray, " agent"]) -> tuple[Observation, Outcome]:
+        """Never resets: after the last step, the observation is of the final state."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class HostEnv:
+    """A task's shapes, and a way to start copies of its simulator in any process."""
+
+    layout: Layout
+    size: Size
+    has_wins: bool
+    start: Callable[[], Simulator]

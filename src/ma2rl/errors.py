@@ -1,0 +1,36 @@
+"""Mistakes that a user can put right."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A mistake in a task, setting or file. The command prints it and exits with status 2."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. The command prints it and exits with status 1."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, pointing at the nearest one."""
+    choices = list(known)
+    message = f"Unknown {kind} {name!r}."
+    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
+        message += f" Did you mean {nearest[0]!r}?"
+    if choices and not (nearest and len(choices) > 10):
+        message += f" Choose from: {', '.join(choices)}."
+    return InputError(message)
+
+
+def import_extra(module: str, *, extra: str, needed_for: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{needed_for} needs the '{extra}' extra ({error}). "
+            f"In a clone of ma2rl, run: pip install '.[{extra}]'"
+        ) from error

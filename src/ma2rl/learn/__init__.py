@@ -1,0 +1,1 @@
+"""Recurrent MAPPO: one learner for every algorithm and every environment."""

@@ -1,0 +1,168 @@
+"""MA2RL (arXiv 2502.17046), with its ablations as variants of the one model."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ma2rl.models.action_decoders import CompactDecoder, PublishedDecoder
+from ma2rl.models.base import ActorCritic, Algorithm, Losses, Memory, Network, Output
+from ma2rl.models.parts import EntityCritic, RowEmbedding, RowVAE
+from ma2rl.nn import GRU, MLP, Gaussian, Linear, Rng, gumbel_softmax, masked_mean
+from ma2rl.nn.layers import parameter
+from ma2rl.settings import ModelSettings
+from ma2rl.types import Layout, Noise, Size, View
+
+# Which decoder fills hidden rows: the observation VAE's (eq. 8), one of their own, or none.
+Filling = Literal["reused", "separate", "none"]
+
+# The order of a step's normal draws. Those for hidden rows come last, since their number varies.
+OBSERVED_DRAW, INTEGRATED_DRAW, FIRST_ROW_DRAW = range(3)
+
+
+class Percept(NamedTuple):
+    rows: Float[Array, "row width"]
+    observed: Gaussian
+    gru_input: Float[Array, " gates"]
+
+
+class MA2RL(Network):
+    embed: RowEmbedding | eqx.nn.Identity
+    encoder: MLP
+    decoder: MLP | None
+    gru: GRU
+    masked_head: Linear
+    skill_head: Linear
+    separate_decoder: MLP | None
+    inferred_tag: Float[Array, " width"] | None
+    action_decoder: CompactDecoder | PublishedDecoder
+    state_vae: RowVAE | None
+    filling: Filling = eqx.field(static=True)
+    settings: ModelSettings = eqx.field(static=True)
+
+    def __init__(
+        self,
+        layout: Layout,
+        settings: ModelSettings,
+        rng: Rng,
+        *,
+        filling: Filling,
+        autoencoding: bool,
+    ) -> None:
+        self.filling, self.settings = filling, settings
+        features, latent = len(layout.features), settings.latent
+        compact = settings.layers == "compact"
+        inner = [settings.width] if compact else [settings.hidden] * 2
+        mlp = functools.partial(MLP, rng=rng, gain=settings.hidden_gain, normalise=not compact)
+
+        if compact:
+            # The encoder's hidden layer is the embedding that the action decoder reads too.
+            self.embed = RowEmbedding(features, settings.width, rng=rng)
+            self.encoder = mlp([settings.width, 2 * latent])
+            self.action_decoder = CompactDecoder(layout, settings, rng)
+        else:
+            self.embed = eqx.nn.Identity()
+            self.encoder = mlp([features, *inner, 2 * latent])
+            self.action_decoder = PublishedDecoder(layout, settings, rng)
+        self.gru = GRU(latent, settings.memory, rng=rng)
+        self.masked_head = Linear(settings.memory, 2 * latent, rng=rng, gain=settings.hidden_gain)
+        self.skill_head = Linear(latent, settings.skills, rng=rng, gain=settings.hidden_gain)
+
+        decoder_sizes = [latent, *inner, features]
+        self.decoder = mlp(decoder_sizes) if autoencoding else None
+        self.state_vae = (
+            RowVAE(mlp([features, *inner, 2 * latent]), mlp(decoder_sizes))
+            if autoencoding
+            else None
+        )
+        self.separate_decoder = mlp(decoder_sizes) if filling == "separate" else None
+        tagged = compact and filling != "none"
+        self.inferred_tag = parameter(np.zeros(settings.width)) if tagged else None
+
+    def blank_memory(self, rows: int) -> Memory:
+        return jnp.zeros(self.gru.width)
+
+    def blank_noise(self, rows: int) -> Noise:
+        # Hidden rows differ by their noise alone, so the compact layers decode one for them all.
+        row_draws = 1 if self.settings.layers == "compact" else rows
+        return Noise.zeros(
+            draws=FIRST_ROW_DRAW + row_draws,
+            latent=self.settings.latent,
+            skills=self.settings.skills,
+        )
+
+    def perceive(self, view: View, noise: Noise) -> Percept:
+        rows = self.embed(view.entities)
+        observed = Gaussian.from_output(self.encoder(rows)).product(view.visible)  # Eq. 2 and 3
+        sample = observed.sample(noise.normal[OBSERVED_DRAW])
+        return Percept(rows, observed, self.gru.project(sample))
+
+    def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Memory, Memory]:
+        memory = self.gru.step(percept.gru_input, memory)  # Eq. 4
+        return memory, memory
+
+    def decide(self, view: View, percept: Percept, recalled: Memory, noise: Noise) -> Output:
+        masked = Gaussian.from_output(self.masked_head(recalled))  # Eq. 4
+        integrated = percept.observed.times(masked)  # Eq. 5
+        skill_logits = self.skill_head(integrated.sample(noise.normal[INTEGRATED_DRAW]))
+        skill = gumbel_softmax(skill_logits, noise.gumbel, noise.skill)  # Eq. 7
+
+        rows, mask, inferred = percept.rows, view.visible, None
+        decoder = {"reused": self.decoder, "separate": self.separate_decoder}.get(self.filling)
+        if decoder is not None:  # Eq. 8
+            decoded = decoder(masked.sample(noise.normal[FIRST_ROW_DRAW:]))
+            filler = self.embed(decoded)
+            if self.inferred_tag is not None:  # Lets attention tell a guess from a sighting.
+                filler += self.inferred_tag
+            rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
+            inferred = jnp.broadcast_to(decoded, view.entities.shape)
+
+        own = self.embed(view.entities[0])
+        logits, attention = self.action_decoder(view, own, rows, mask, skill)  # Eq. 9 to 12
+        return Output(logits, skill, attention, inferred)
+
+    def losses(self, view: View, truth: View, recalled: Memory, key: PRNGKeyArray) -> Losses:
+        if self.decoder is None or self.state_vae is None:
+            return {}
+        normal = jax.random.normal(key, (2, 1 + len(view.entities), self.settings.latent))
+        (integrated_draw, states_draw), row_draws = normal[:, 0], normal[:, 1:]
+        observation_vae = RowVAE(self.encoder, self.decoder)
+        seen = observation_vae.encode(self.embed(view.entities))
+        actual = self.state_vae.encode(truth.entities)
+
+        masked = Gaussian.from_output(self.masked_head(recalled))
+        integrated = seen.product(view.visible).times(masked).sample(integrated_draw)
+        # Were both sides to learn from eq. 6, a constant would satisfy it.
+        states = jax.lax.stop_gradient(actual.product(truth.present).sample(states_draw))
+        return {
+            "observation_vae": observation_vae.error(  # Eq. 2
+                seen.sample(row_draws[0]), view.entities, view.visible
+            ),
+            "state_vae": self.state_vae.error(  # Eq. 2
+                actual.sample(row_draws[1]), truth.entities, truth.present
+            ),
+            "kl": masked_mean(seen.kl_from_unit(), view.visible)
+            + masked_mean(actual.kl_from_unit(), truth.present),
+            "reconstruction": jnp.square(states - integrated).sum(),  # Eq. 6
+        }
+
+
+def _variant(name: str, filling: Filling, *, autoencoding: bool = True) -> Algorithm:
+    def build(layout: Layout, size: Size, settings: ModelSettings, rng: Rng) -> ActorCritic:
+        critic = EntityCritic(layout, settings, rng)
+        actor = MA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
+        return ActorCritic(actor, critic)
+
+    return Algorithm(name, build)
+
+
+ALGORITHMS = (
+    _variant("ma2rl", "reused"),
+    _variant("ma2rl-no-de", "none"),
+    _variant("ma2rl-no-re", "separate"),
+    _variant("ma2rl-no-mae", "none", autoencoding=False),
+)

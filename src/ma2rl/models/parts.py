@@ -1,0 +1,76 @@
+"""Parts that several algorithms share."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ma2rl.models.base import Network, Output
+from ma2rl.nn import MLP, Gaussian, Linear, Rng, attend, masked_mean
+from ma2rl.settings import ModelSettings
+from ma2rl.types import Layout, Noise, View
+
+# A near-uniform policy at the start.
+ACTION_GAIN = 0.01
+
+
+class RowEmbedding(eqx.Module):
+    layer: Linear
+
+    def __init__(self, features: int, width: int, *, rng: Rng) -> None:
+        self.layer = Linear(features, width, rng=rng, gain=2.0)
+
+    def __call__(self, rows: Float[Array, "*row feature"]) -> Float[Array, "*row width"]:
+        return jax.nn.relu(self.layer(rows))
+
+
+def log_counts(view: View, columns: tuple[int, ...]) -> Float[Array, " counted"]:
+    """How many rows of each counted kind the view holds, on a scale that suits any team size."""
+    totals = [view.entities[:, column].sum() for column in columns]
+    return jnp.log1p(jnp.stack(totals)) if totals else jnp.zeros(0)
+
+
+class RowVAE(eqx.Module):
+    """Eq. 2: each row to a Gaussian and back."""
+
+    encoder: MLP
+    decoder: MLP
+
+    def encode(self, rows: Float[Array, "row input"]) -> Gaussian:
+        return Gaussian.from_output(self.encoder(rows))
+
+    def error(
+        self,
+        latents: Float[Array, "row latent"],
+        rows: Float[Array, "row feature"],
+        mask: Bool[Array, " row"],
+    ) -> Float[Array, ""]:
+        """Squared error, summed over features and averaged over the rows in `mask`."""
+        return masked_mean(jnp.square(self.decoder(latents) - rows).sum(-1), mask)
+
+
+class EntityCritic(Network):
+    """The agent's own row attends to all rows, so the weights suit any team size."""
+
+    embed: RowEmbedding
+    query: Linear
+    head: MLP
+    counted: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, layout: Layout, settings: ModelSettings, rng: Rng) -> None:
+        width, heads = settings.width, settings.heads
+        self.counted = layout.columns(layout.counted)
+        self.embed = RowEmbedding(len(layout.features), width, rng=rng)
+        self.query = Linear(width, heads * width, rng=rng)
+        self.head = MLP([(1 + heads) * width + len(self.counted) + 1, settings.hidden, 1], rng=rng)
+
+    def decide(self, view: View, percept: Any, recalled: Any, noise: Noise) -> Output:
+        rows = self.embed(view.entities)
+        # Embedded apart: slicing `rows` would add a table of zeros to its gradient.
+        own = self.embed(view.entities[0])
+        pooled, _ = attend(self.query(own).reshape(-1, len(own)), rows, view.present)
+        size = jnp.log1p(view.present.sum(keepdims=True))  # Returns scale with it.
+        counts = log_counts(view, self.counted)
+        return Output(self.head(jnp.concatenate([own, pooled.ravel(), counts, size])))

@@ -1,0 +1,22 @@
+"""Building blocks that know nothing of agents or tasks."""
+
+from ma2rl.nn.attention import attend, masked_mean, masked_softmax, multi_head_attention
+from ma2rl.nn.distributions import Gaussian, gumbel_softmax, legal_log_softmax
+from ma2rl.nn.layers import GRU, MLP, LayerNorm, Linear, Rng
+from ma2rl.nn.normaliser import Normaliser
+
+__all__ = [
+    "GRU",
+    "MLP",
+    "Gaussian",
+    "LayerNorm",
+    "Linear",
+    "Normaliser",
+    "Rng",
+    "attend",
+    "gumbel_softmax",
+    "legal_log_softmax",
+    "masked_mean",
+    "masked_softmax",
+    "multi_head_attention",
+]

@@ -1,0 +1,68 @@
+"""Distributions. They take their noise as an argument, so a draw can be replayed."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ma2rl.nn.attention import MASKED_SCORE
+
+MAX_LOG_PRECISION = 6.0
+# The least precision of a product, which keeps the product of no Gaussians finite.
+MIN_PRECISION = 1e-3
+
+
+class Gaussian(eqx.Module):
+    """A diagonal Gaussian, held as a precision because products add those."""
+
+    mean: Float[Array, "*row latent"]
+    precision: Float[Array, "*row latent"]
+
+    @staticmethod
+    def from_output(output: Float[Array, "*row two_latent"]) -> "Gaussian":
+        """Read a layer's output as means and log-precisions, which are softly bounded."""
+        mean, unbounded = jnp.split(output, 2, axis=-1)
+        return Gaussian(mean, jnp.exp(MAX_LOG_PRECISION * jnp.tanh(unbounded / MAX_LOG_PRECISION)))
+
+    def sample(self, normal: Float[Array, "*draw latent"]) -> Float[Array, "*draw latent"]:
+        return self.mean + normal * jax.lax.rsqrt(self.precision)
+
+    def product(self, mask: Bool[Array, " row"]) -> "Gaussian":
+        """Eq. 3: the product over the rows in `mask`."""
+        precisions = jnp.where(mask[:, None], self.precision, 0.0)
+        precision = jnp.maximum(precisions.sum(0), MIN_PRECISION)
+        return Gaussian((precisions * self.mean).sum(0) / precision, precision)
+
+    def times(self, other: "Gaussian") -> "Gaussian":
+        """Eq. 5: precisions add, and weigh the means."""
+        precision = self.precision + other.precision
+        mean = (self.precision * self.mean + other.precision * other.mean) / precision
+        return Gaussian(mean, precision)
+
+    def kl_from_unit(self) -> Float[Array, "*row"]:
+        terms = jnp.square(self.mean) + 1 / self.precision + jnp.log(self.precision) - 1
+        return terms.sum(-1) / 2
+
+
+def gumbel_softmax(
+    logits: Float[Array, " skill"], gumbel: Float[Array, " skill"], chosen: Float[Array, " skill"]
+) -> Float[Array, " skill"]:
+    """Eq. 7: a one-hot sample with the gradient of a soft one, at temperature 1.
+
+    A one-hot `chosen` is returned in place of the new sample. Otherwise a small change of
+    weights could flip the skill, and with it the PPO ratio.
+    """
+    scores = logits + gumbel
+    drawn = (jnp.arange(len(scores)) == jnp.argmax(scores)).astype(scores.dtype)
+    soft = jax.nn.softmax(scores)
+    return chosen + (1 - chosen.sum()) * drawn + (soft - jax.lax.stop_gradient(soft))
+
+
+def legal_log_softmax(
+    logits: Float[Array, "*batch action"], legal: Bool[Array, "*batch action"]
+) -> Float[Array, "*batch action"]:
+    """Log-probabilities that leave illegal actions none, however extreme the logits."""
+    best = jnp.max(jnp.where(legal, logits, -jnp.inf), axis=-1, keepdims=True)
+    shifted = jnp.where(legal, logits - jax.lax.stop_gradient(best), MASKED_SCORE)
+    total = jnp.exp(shifted).sum(-1, keepdims=True)
+    return shifted - jnp.log(jnp.where(legal.any(-1, keepdims=True), total, 1.0))

@@ -1,0 +1,87 @@
+"""Pytrees in safetensors files, which hold arrays and JSON and never code."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ma2rl.errors import InputError
+
+Tree = TypeVar("Tree")
+
+METADATA_KEY = "ma2rl"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave either the old file or the whole new one, whenever the process dies."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    kind: str
+    version: int
+
+    def write(self, path: Path, tree: Any, metadata: dict[str, Any]) -> None:
+        tensors = {
+            _name(where): np.array(leaf, order="C")
+            for where, leaf in jax.tree.leaves_with_path(tree)
+        }
+        header = json.dumps({"kind": self.kind, "format": self.version, **metadata})
+        write_atomically(path, safetensors.numpy.save(tensors, {METADATA_KEY: header}))
+
+    def read_metadata(self, path: Path) -> dict[str, Any]:
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                metadata = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} is not a whole safetensors file: {error}") from error
+        if not isinstance(metadata, dict) or metadata.get("kind") != self.kind:
+            raise InputError(f"{path} is a safetensors file, but not a ma2rl {self.kind}.")
+        if metadata.get("format") != self.version:
+            raise InputError(
+                f"{path} has {self.kind} format {metadata.get('format')}, and this ma2rl reads "
+                f"format {self.version}. Upgrade ma2rl."
+            )
+        return metadata
+
+    def read_tree(self, path: Path, template: Tree) -> Tree:
+        """The file's arrays, each checked against its place in `template`."""
+        with safetensors.safe_open(path, "np") as file:
+            unread = set(file.keys())
+
+            def read(where: Any, like: Any) -> np.ndarray:
+                name = _name(where)
+                if name not in unread:
+                    raise InputError(f"{path} lacks the array {name}.")
+                unread.remove(name)
+                array = file.get_tensor(name)
+                if (array.shape, array.dtype) != (like.shape, like.dtype):
+                    raise InputError(
+                        f"In {path}, {name} is {array.dtype}{list(array.shape)}, "
+                        f"where {like.dtype}{list(like.shape)} is expected."
+                    )
+                return array
+
+            tree = jax.tree.map_with_path(read, template)
+        if unread:
+            raise InputError(f"{path} has an array that does not belong: {min(unread)}.")
+        return tree
+
+
+def _name(where: Any) -> str:
+    return jax.tree_util.keystr(where, simple=True, separator=".")

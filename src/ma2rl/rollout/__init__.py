@@ -1,0 +1,1 @@
+"""Playing episodes: to collect experience, and to score a team."""

@@ -1,0 +1,116 @@
+"""Scoring a player. Each episode has its own key and is played to its end, so none is favoured."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ma2rl import runtime
+from ma2rl.envs import Env
+from ma2rl.models import Output
+from ma2rl.rollout.acting import Player, TeamMemory
+from ma2rl.types import Observation, Outcome
+
+# Episodes run in batches of about this many rows, which bounds the memory taken.
+ROWS_PER_BATCH = 50_000
+MAX_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Score:
+    """One policy's result on one task."""
+
+    task: str
+    episodes: int
+    return_mean: float
+    return_ci95: float | None
+    """Half-width of a 95% interval over episodes, not over training seeds. None for one episode."""
+    win_rate: float | None
+    """From 0 to 1, or None where the task has no wins."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    returns: Float[np.ndarray, " episode"]
+    wins: Bool[np.ndarray, " episode"] | None
+
+    def score(self, task: str) -> Score:
+        from scipy.special import stdtrit  # Slow to import, and training does not need it.
+
+        count, returns = len(self.returns), self.returns.astype(float)
+        half_width = None
+        if count > 1:
+            half_width = float(stdtrit(count - 1, 0.975) * returns.std(ddof=1) / math.sqrt(count))
+        win_rate = None if self.wins is None else float(self.wins.mean())
+        return Score(task, count, float(returns.mean()), half_width, win_rate)
+
+
+class Episode(eqx.Module):
+    """An episode under way."""
+
+    key: PRNGKeyArray
+    state: Any
+    memory: TeamMemory
+    total_reward: Float[Array, ""]
+    done: Bool[Array, ""]
+    won: Bool[Array, ""]
+
+
+class Step(eqx.Module):
+    observation: Observation
+    actions: Array
+    output: Output | None
+    outcome: Outcome
+
+
+def start_episode(env: Env[Any], player: Player, key: PRNGKeyArray) -> Episode:
+    key, reset_key = jax.random.split(key)
+    no = jnp.array(False)
+    return Episode(key, env.reset(reset_key), player.blank_memory(env.size), jnp.zeros(()), no, no)
+
+
+def play_step(env: Env[Any], player: Player, episode: Episode) -> tuple[Episode, Step]:
+    key, observe_key, player_key, step_key = jax.random.split(episode.key, 4)
+    observation = env.observe(observe_key, episode.state)
+    actions, memory, output = player(observation, episode.memory, player_key)
+    state, outcome = env.step(step_key, episode.state, actions)
+    total = episode.total_reward + outcome.reward
+    step = Step(observation, actions, output, outcome)
+    return Episode(key, state, memory, total, outcome.done, outcome.won), step
+
+
+def episode_keys(seed: int, episodes: int) -> np.ndarray:
+    return runtime.key_data(seed, runtime.Stream.EVALUATION, count=episodes)
+
+
+class Evaluator:
+    """Plays one task. It compiles once, however often the player's weights change."""
+
+    def __init__(self, env: Env[Any]) -> None:
+        def play(player: Player, key: Array) -> tuple[Array, Array]:
+            end = jax.lax.while_loop(
+                lambda episode: ~episode.done,
+                lambda episode: play_step(env, player, episode)[0],
+                start_episode(env, player, runtime.as_key(key)),
+            )
+            return end.total_reward, end.won
+
+        self._env = env
+        self._play = runtime.jit(jax.vmap(play, in_axes=(None, 0)))
+
+    def __call__(self, player: Player, episodes: int, seed: int) -> Episodes:
+        agents, rows, _ = self._env.size
+        batches = math.ceil(episodes / np.clip(ROWS_PER_BATCH // (agents * rows), 1, MAX_BATCH))
+        batch = math.ceil(episodes / batches)
+        keys = episode_keys(seed, batches * batch).reshape(batches, batch, 2)
+        results = [self._play(player, batch_keys) for batch_keys in keys]
+        returns, wins = (np.concatenate(part)[:episodes] for part in zip(*results, strict=True))
+        return Episodes(returns, wins if self._env.has_wins else None)
+
+    def close(self) -> None:
+        """Nothing runs outside compiled code."""

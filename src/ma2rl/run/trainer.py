@@ -1,0 +1,142 @@
+"""The compiled programs of a run, and the state that they pass along."""
+
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ma2rl import runtime
+from ma2rl.envs import Env
+from ma2rl.learn.groups import group_tasks
+from ma2rl.learn.update import Carry, Learner, Report, initial_carry, initial_optimisers, update
+from ma2rl.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
+from ma2rl.policy import Policy
+from ma2rl.rollout.collect import Slot, collect, slot_shapes
+from ma2rl.runtime import Stream
+from ma2rl.settings import LearnSettings, RunSettings
+from ma2rl.trees import host_zeros
+
+
+class TrainState(eqx.Module):
+    """All that a run needs to go on, besides its count of updates."""
+
+    learner: Learner
+    carries: tuple[Carry, ...]
+    """By group."""
+    slots: tuple[Slot, ...]
+    """By task."""
+
+
+class Trainer:
+    """Trains several seeds at once. Its states have a leading seed axis, except where noted."""
+
+    def __init__(
+        self,
+        envs: Sequence[Env[Any]],
+        settings: LearnSettings,
+        seeds: Sequence[int],
+        run: RunSettings,
+    ) -> None:
+        self._envs, self._settings, self._seeds = envs, settings, seeds
+        self._groups = group_tasks([env.size for env in envs])
+        self.envs_per_task = settings.envs_per_task(len(envs))
+        self.steps_per_update = len(envs) * self.envs_per_task * settings.horizon
+        self.devices = self._device_count(run.devices)
+        self.saves_simulators = True
+
+        placement = Placement(self.devices, len(seeds))
+        self._collectors = [
+            placement.program(
+                functools.partial(collect, env, settings.horizon),
+                inputs=(SHARED, BY_ENV, BY_ENV),
+                outputs=(BY_ENV, BY_TIME_AND_ENV),
+            )
+            for env in envs
+        ]
+        self._update = placement.program(
+            functools.partial(update, self._groups, settings),
+            inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, SHARED, BY_ENV),
+            outputs=(SHARED, BY_ENV, SHARED),
+        )
+
+    def initial_state(self, policy: Policy) -> TrainState:
+        """For one seed, without the seed axis. Optimisers always start afresh."""
+        networks, envs = policy.networks, self.envs_per_task
+        optimisers, carries = host_zeros(
+            jax.eval_shape(
+                lambda networks: (
+                    initial_optimisers(networks, self._settings),
+                    tuple(initial_carry(networks, group, envs) for group in self._groups),
+                ),
+                networks,
+            )
+        )
+        slots = tuple(host_zeros(slot_shapes(env, networks.actor), envs) for env in self._envs)
+        return TrainState(Learner(networks, optimisers, policy.normaliser), carries, slots)
+
+    def compile(self, state: TrainState) -> None:
+        """Compile each program while the next is traced. Afterwards none can compile again."""
+        keys, actor = self._keys(Stream.UPDATE, 0), state.learner.networks.actor
+        with ThreadPoolExecutor(runtime.usable_cores()) as pool:
+            collectors, rollouts = [], []
+            for collector, slots in zip(self._collectors, state.slots, strict=True):
+                lowered = collector.lower(actor, slots, keys)
+                collectors.append(pool.submit(lowered.compile))
+                rollouts.append(lowered.out_info[1])
+            rates = self._per_seed((0.0, 0.0))
+            lowered = self._update.lower(state.learner, state.carries, rollouts, rates, keys)
+            self._update = lowered.compile()
+            self._collectors = [collector.result() for collector in collectors]
+
+    def advance(
+        self, state: TrainState, updates: int, rates: tuple[float, float]
+    ) -> tuple[TrainState, Report]:
+        """Collect a rollout from every task, and learn from them. `updates` were made before."""
+        actor = state.learner.networks.actor
+        slots, rollouts = zip(
+            *(
+                collector(actor, state.slots[task], self._keys(Stream.ROLLOUT, updates, task))
+                for task, collector in enumerate(self._collectors)
+            ),
+            strict=True,
+        )
+        keys = self._keys(Stream.UPDATE, updates)
+        learner, carries, report = self._update(
+            state.learner, state.carries, list(rollouts), self._per_seed(rates), keys
+        )
+        return TrainState(learner, carries, slots), report
+
+    def close(self) -> None:
+        """Stop any simulators."""
+
+    def _keys(self, stream: Stream, *path: int) -> np.ndarray:
+        count = self.envs_per_task
+        return np.stack([runtime.key_data(s, stream, *path, count=count) for s in self._seeds])
+
+    def _per_seed(self, rates: tuple[float, float]) -> np.ndarray:
+        return np.tile(np.array(rates, np.float32), (len(self._seeds), 1))
+
+    def _device_count(self, most: int) -> int:
+        """The most devices that get equal shares of the environments and of every minibatch."""
+        chunks = self.envs_per_task * self._settings.horizon // self._settings.chunk
+        shares = math.gcd(self.envs_per_task, chunks // self._settings.minibatches)
+        available = min(most or math.inf, jax.local_device_count())
+        return max(count for count in range(1, int(available) + 1) if shares % count == 0)
+
+
+def learning_rates(
+    settings: LearnSettings, updates: int, total: int, *, fine_tuning: bool
+) -> tuple[float, float]:
+    """The actor's and the critic's, falling linearly over a run of `total` updates.
+
+    A critic from another task misjudges this one at first, so the actor waits for it.
+    """
+    rate = settings.learning_rate * (1 - (1 - settings.final_rate) * updates / total)
+    if fine_tuning and updates < settings.warmup_updates:
+        return rate * updates / settings.warmup_updates, rate
+    return rate, rate

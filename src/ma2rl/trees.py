@@ -1,0 +1,42 @@
+"""Small operations on pytrees of arrays."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+Tree = TypeVar("Tree")
+
+
+def over(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, mapped over the first `axes` axes of every argument."""
+    for _ in range(axes):
+        function = jax.vmap(function)
+    return function
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def merge_axes(tree: Tree, first: int) -> Tree:
+    """Join axis `first` with the next."""
+
+    def merge(leaf: Array) -> Array:
+        before, (outer, inner), after = np.split(np.array(leaf.shape), [first, first + 2])
+        return leaf.reshape(*before, outer * inner, *after)
+
+    return jax.tree.map(merge, tree)
+
+
+def zero_where(mask: Bool[Array, "*batch"], values: Array) -> Array:
+    """`values` with zeros where `mask`, which covers its leading axes."""
+    return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), 0, values)
+
+
+def host_zeros(template: Any, *leading: int) -> Any:
+    """NumPy zeros in the shapes of `template`, behind `leading` axes. Nothing is compiled."""
+    return jax.tree.map(lambda leaf: np.zeros((*leading, *leaf.shape), leaf.dtype), template)
