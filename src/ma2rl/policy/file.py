@@ -22,20 +22,30 @@ def save_policy(policy: Policy, path: Path) -> None:
 
 def load_policy(source: str | os.PathLike[str]) -> Policy:
     """The policy in a run folder or a `.safetensors` file."""
+    path = _locate(source)
+    template = Policy.untrained(read_blueprint(path))
+    arrays = POLICY_FORMAT.read_tree(path, _arrays(template))
+    return Policy(template.blueprint, **arrays)
+
+
+def read_blueprint(source: str | os.PathLike[str]) -> Blueprint:
+    path = _locate(source)
+    metadata = POLICY_FORMAT.read_metadata(path)
+    try:
+        return _blueprint(metadata)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} does not describe a policy that this ma2rl knows: {error}"
+        ) from error
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
         path /= POLICY_FILE
     if not path.exists():
         raise InputError(f"There is no policy at {path}. Name a run folder or a .safetensors file.")
-    metadata = POLICY_FORMAT.read_metadata(path)
-    try:
-        template = Policy.untrained(_blueprint(metadata))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} does not describe a policy that this ma2rl knows: {error}"
-        ) from error
-    arrays = POLICY_FORMAT.read_tree(path, _arrays(template))
-    return Policy(template.blueprint, **arrays)
+    return path
 
 
 def _arrays(policy: Policy) -> dict[str, Any]:
