@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: quickstart test
+
+# Train on three agents, then score that policy on two to six.
+quickstart: .venv/core.stamp
+	$(BIN)/ma2rl train --tasks spread:3 --steps 500k --out runs/quickstart
+	$(BIN)/python examples/quickstart.py runs/quickstart
+
+# A file's tests stay on one worker, since they share compiled programs.
+test: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.venv/created.stamp:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "ma2rl needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	touch $@
+
+.venv/core.stamp: .venv/created.stamp pyproject.toml constraints.txt
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev.stamp: .venv/created.stamp pyproject.toml constraints.txt
+	$(INSTALL) --editable '.[dev]'
+	touch $@
