@@ -1,1 +1,54 @@
-"""Train a cooperative team once, and run the same policy on teams of any size."""
+"""Train a cooperative team once, and run the same policy on teams of any size.
+
+Each name loads on first use, so importing the package neither imports JAX nor changes it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ma2rl.api import evaluate, load, train
+    from ma2rl.envs import Env
+    from ma2rl.errors import InputError, TrainingError
+    from ma2rl.policy import Policy
+    from ma2rl.rollout.evaluate import Score
+    from ma2rl.types import Geometry, Layout, Observation, Outcome, Size
+
+__all__ = [
+    "Env",
+    "Geometry",
+    "InputError",
+    "Layout",
+    "Observation",
+    "Outcome",
+    "Policy",
+    "Score",
+    "Size",
+    "TrainingError",
+    "evaluate",
+    "load",
+    "train",
+]
+
+_MODULES = {
+    "api": ("evaluate", "load", "train"),
+    "envs": ("Env",),
+    "errors": ("InputError", "TrainingError"),
+    "policy": ("Policy",),
+    "rollout.evaluate": ("Score",),
+    "types": ("Geometry", "Layout", "Observation", "Outcome", "Size"),
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still report a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

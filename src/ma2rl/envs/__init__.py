@@ -4,13 +4,19 @@ import functools
 import importlib
 import inspect
 import pkgutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ma2rl.envs.base import Env, Family
 from ma2rl.errors import InputError, unknown
+from ma2rl.settings import RunSettings
 
-__all__ = ["Env", "Task", "families", "make_env"]
+__all__ = ["Catalogue", "Env", "Task", "TaskSource", "families", "make_env"]
+
+Factory = Callable[[], Any]
+TaskSource = str | Factory
+DEFAULTS = RunSettings()
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,24 @@ def families() -> dict[str, Family]:
     return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
 
 
-def make_env(text: str) -> Env[Any]:
+class Catalogue:
+    """Tasks by name, and also those given as functions, for which it makes up names."""
+
+    def __init__(self) -> None:
+        self._factories: dict[str, Factory] = {}
+
+    def names(self, tasks: TaskSource | Iterable[TaskSource]) -> list[str]:
+        several = isinstance(tasks, Iterable) and not isinstance(tasks, str)
+        return [self._name(task) for task in (tasks if several else [tasks])]
+
+    def make_env(self, name: str, run: RunSettings = DEFAULTS) -> Env[Any]:
+        return make_env(name)
+
+    def _name(self, task: object) -> str:
+        return task
+
+
+def make_env(text: str, run: RunSettings = DEFAULTS) -> Env[Any]:
     task = Task.parse(text)
     if task.family not in families():
         raise unknown("task family", task.family, families())

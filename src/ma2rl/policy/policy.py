@@ -1,16 +1,26 @@
 """Weights, with all that is needed to use them."""
 
 import dataclasses
+import functools
+import os
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
+from jaxtyping import Array, Float, Int
+from numpy.typing import ArrayLike
 
+from ma2rl import runtime
 from ma2rl.errors import InputError
-from ma2rl.models import ActorCritic, find_algorithm
+from ma2rl.models import ActorCritic, Network, find_algorithm
 from ma2rl.nn import Normaliser
+from ma2rl.policy.inputs import read_memory, read_team
+from ma2rl.rollout.acting import ActorPlayer
 from ma2rl.runtime import Stream
 from ma2rl.settings import ModelSettings
-from ma2rl.types import Layout, Size
+from ma2rl.types import Layout, Observation, Size
 
 
 @dataclass(frozen=True)
@@ -60,3 +70,72 @@ class Policy:
     @staticmethod
     def untrained(blueprint: Blueprint, seed: int = 0) -> "Policy":
         return Policy(blueprint, blueprint.build(seed), Normaliser.fresh())
+
+    @property
+    def layout(self) -> Layout:
+        """What the columns of `entities` and the actions mean."""
+        return self.blueprint.layout
+
+    def act(
+        self,
+        entities: ArrayLike,
+        visible: ArrayLike,
+        memory: ArrayLike | None = None,
+        *,
+        action_mask: ArrayLike | None = None,
+        target_rows: ArrayLike | None = None,
+        present: ArrayLike | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Int[np.ndarray, " agent"], Float[np.ndarray, "agent ..."]]:
+        """One step of any number of agents: their actions, and the memory for their next step.
+
+        Agents act independently. Each new combination of shapes compiles once.
+
+        Args:
+            entities: `[agent, row, feature]`. Row 0 is the agent itself.
+            visible: `[agent, row]`. The content of a row that is not visible is never read.
+            memory: What the last step returned, or None at an episode's start. Drop the entry of
+                an agent that leaves, and give zeros to one that joins.
+            action_mask: `[agent, action]`, true where legal. Without it, all actions are.
+            target_rows: `[target]` or `[agent, target]`: the rows that the last actions act on.
+                A policy with targeted actions needs it.
+            present: `[agent, row]`, false for padding. Without it, every row is an entity.
+            rng: Sample with this generator, as in training, in place of acting greedily.
+        """
+        observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
+        size = Size(*observation.visible.shape, observation.target_rows.shape[-1])
+        # Agents act one by one, so only the rest of the size can bind the weights.
+        own_size = size._replace(agents=self.blueprint.size.agents)
+        self.blueprint.check_fits("this input", self.layout, own_size)
+        shape = (size.agents, *self._actor.blank_memory(size.rows).shape)
+        memory = np.zeros(shape, np.float32) if memory is None else read_memory(memory, shape)
+        key = np.zeros(2, np.uint32) if rng is None else rng.integers(2**32, size=2, dtype="uint32")
+        player = ActorPlayer(self._actor, sample=rng is not None)
+        actions, memory = _compiled_step()(player, observation, memory, key)
+        return np.array(actions), np.array(memory)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one `.safetensors` file that is complete by itself, and return its path."""
+        from ma2rl.policy.file import save_policy  # That module imports this one.
+
+        path = Path(path).expanduser()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_policy(self, path)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        return path
+
+    @functools.cached_property
+    def _actor(self) -> Network:
+        """On the device, so that a step does not copy the weights."""
+        actor: Network = jax.device_put(self.networks.actor)
+        return actor
+
+
+@functools.cache
+def _compiled_step() -> Any:
+    def step(player: ActorPlayer, observation: Observation, memory: Array, key: Array) -> Any:
+        return player(observation, memory, runtime.as_key(key))[:2]
+
+    return runtime.jit(step)

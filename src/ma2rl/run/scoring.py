@@ -1,10 +1,12 @@
 """Scoring any policy, trained or scripted, on tasks given by name."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ma2rl.envs import Env, make_env
+from ma2rl.envs import DEFAULTS, Env, make_env
+from ma2rl.errors import InputError
 from ma2rl.policy import Policy, load_policy
 from ma2rl.rollout.acting import ActorPlayer, Player
 from ma2rl.rollout.evaluate import Evaluator, Score
@@ -17,9 +19,15 @@ PolicySource = Policy | str | os.PathLike[str]
 
 
 def line_up(
-    source: PolicySource, tasks: Sequence[str], *, sample: bool = False
+    source: PolicySource,
+    tasks: Sequence[str],
+    *,
+    sample: bool = False,
+    make_env: Callable[[str], Env[Any]] = make_env,
 ) -> list[tuple[Env[Any], Player]]:
     """Each task with a player that fits it. Every mistake is found before anything is played."""
+    if not tasks:
+        raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
     if isinstance(source, str) and source.startswith(SCRIPT_PREFIX):
         name = source.removeprefix(SCRIPT_PREFIX)
         return [(env, find_script(name, env.layout)) for env in map(make_env, tasks)]
@@ -35,9 +43,19 @@ def make_evaluator(env: Env[Any], run: RunSettings) -> Evaluator:
 
 
 def score(
-    source: PolicySource, tasks: Sequence[str], *, episodes: int, seed: int, sample: bool
+    source: PolicySource,
+    tasks: Sequence[str],
+    *,
+    episodes: int,
+    seed: int,
+    sample: bool,
+    run: RunSettings = DEFAULTS,
+    make_env: Callable[[str, RunSettings], Env[Any]] = make_env,
 ) -> list[Score]:
-    return [
-        Evaluator(env)(player, episodes, seed).score(task)
-        for task, (env, player) in zip(tasks, line_up(source, tasks, sample=sample), strict=True)
-    ]
+    """`run` says only where host simulators step."""
+    matches = line_up(source, tasks, sample=sample, make_env=lambda task: make_env(task, run))
+    scores = []
+    for task, (env, player) in zip(tasks, matches, strict=True):
+        with contextlib.closing(make_evaluator(env, run)) as evaluator:
+            scores.append(evaluator(player, episodes, seed).score(task))
+    return scores

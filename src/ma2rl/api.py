@@ -1,0 +1,120 @@
+"""`ma2rl.train`, `ma2rl.load` and `ma2rl.evaluate`."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ma2rl import runtime
+from ma2rl.cli.progress import progress_bar
+from ma2rl.envs import Catalogue, TaskSource
+from ma2rl.errors import InputError
+from ma2rl.policy import Policy, load_policy
+from ma2rl.rollout.evaluate import Score
+from ma2rl.run import loop, scoring
+from ma2rl.run.config import resolve
+from ma2rl.settings import MAX_EPISODES, MAX_SEED, RunSettings, checked, parse_count
+
+Tasks = TaskSource | Sequence[TaskSource]
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    tasks: Tasks = (),
+    *,
+    eval_tasks: Tasks | None = None,
+    init_from: Policy | PathLike | None = None,
+    out: PathLike | None = None,
+    config: PathLike | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Policy:
+    """Train a policy, as `ma2rl train` does.
+
+    Args:
+        tasks: One task or several of one family. Each is a name, such as "spread:3", or a
+            function without arguments that returns a PettingZoo `ParallelEnv` or a `ma2rl.Env`.
+        eval_tasks: Tasks to score greedily while training.
+        init_from: A policy to fine-tune, or the path of one.
+        out: The run folder. The same call resumes an unfinished run there, and loads a finished
+            one. Without it nothing is kept on disk.
+        config: A TOML file of settings. Keywords beat the file, and the file beats the preset.
+        progress: Whether to show progress on standard error.
+        **settings: Any other setting of `ma2rl train --help`, such as `steps="2M"` or `seed=1`.
+
+    Raises:
+        InputError: A task, setting or file is at fault.
+        TrainingError: A simulator failed, or the losses are no longer finite.
+    """
+    runtime.prepare()
+    catalogue = Catalogue()
+    if names := catalogue.names(tasks):
+        settings["tasks"] = names
+    if eval_tasks is not None:
+        settings["eval_tasks"] = catalogue.names(eval_tasks)
+
+    with contextlib.ExitStack() as stack:
+        if out is None:
+            out = stack.enter_context(tempfile.TemporaryDirectory(prefix="ma2rl-"))
+            if isinstance(init_from, Policy):
+                init_from = init_from.save(Path(out) / "start.safetensors")
+        if isinstance(init_from, Policy):
+            raise InputError(
+                "A run folder records the path of the policy that it started from. "
+                'Pass init_from=policy.save("start.safetensors"), or the policy\'s run folder.'
+            )
+        if init_from is not None:
+            settings["init_from"] = init_from
+        chosen, folder = resolve(settings, config), Path(out).expanduser()
+        watcher = stack.enter_context(progress_bar()) if progress else loop.Watcher()
+        make_env = functools.partial(catalogue.make_env, run=chosen.run)
+        loop.train(chosen, {chosen.run.seed: folder}, watcher, make_env)
+        return load_policy(folder)
+
+
+def load(source: PathLike) -> Policy:
+    """The policy in a run folder or a `.safetensors` file, or "pretrained:NAME".
+
+    Loading runs no code from the file, and imports nothing that it names.
+    """
+    return load_policy(source)
+
+
+def evaluate(
+    policy: Policy | PathLike,
+    tasks: Tasks,
+    episodes: int = 256,
+    *,
+    seed: int = 0,
+    sample: bool = False,
+    workers: int = RunSettings.workers,
+    in_process: bool = RunSettings.in_process,
+    stall_seconds: float = RunSettings.stall_seconds,
+) -> list[Score]:
+    """Score a policy on tasks of any size, as `ma2rl eval` does: one `Score` for each task.
+
+    Args:
+        policy: A policy, anything that `load` takes, or a script such as "scripted:random".
+        tasks: Names or functions, as for `train`.
+        episodes: Exactly this many are played on each task, each to its end.
+        seed: Every policy meets the same episodes under one seed.
+        sample: Sample actions and latents, as in training, in place of acting greedily.
+        workers: Processes that step host simulators; 0 lets ma2rl choose.
+        in_process: Step host simulators in this process, as for debugging.
+        stall_seconds: How long a host simulator may take to answer.
+    """
+    runtime.prepare()
+    catalogue = Catalogue()
+    machine = {"workers": workers, "in_process": in_process, "stall_seconds": stall_seconds}
+    return scoring.score(
+        policy,
+        catalogue.names(tasks),
+        episodes=parse_count("episodes", episodes, low=1, high=MAX_EPISODES),
+        seed=parse_count("seed", seed, high=MAX_SEED),
+        sample=sample,
+        run=RunSettings(**checked(machine)),
+        make_env=catalogue.make_env,
+    )
