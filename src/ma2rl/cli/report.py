@@ -1,0 +1,38 @@
+"""`ma2rl report`."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+
+@dataclass(frozen=True)
+class Report:
+    """Write tables and figures for a study or a run, as HTML, Markdown, CSV and JSON."""
+
+    folder: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
+    """The --out of a sweep or of a training command. The report is written there."""
+    metric: Literal["auto", "return"] = "auto"
+    """With auto, a task that has wins is scored by its win rate, and any other by its return."""
+    threshold: Annotated[
+        tuple[str, ...], tyro.conf.arg(metavar="[TASK=]SCORE...", help_behavior_hint="")
+    ] = ()
+    """The score that fine-tuning must reach, as in 0.8 or spread:6=-400. Without it, nine tenths
+    of the way from the first score of the runs from scratch to their last."""
+
+    def run(self) -> None:
+        from ma2rl.study.report import gather, write_report
+
+        folder = self.folder.expanduser()
+        results = gather(folder)
+        paths = write_report(
+            folder, results, prefer_wins=self.metric == "auto", thresholds=self.threshold
+        )
+        if (finished := sum(result.finished for result in results)) < len(results):
+            print(
+                f"Finished runs: {finished} of {len(results)}. The report lists what is missing.",
+                file=sys.stderr,
+            )
+        print(*paths, sep="\n")

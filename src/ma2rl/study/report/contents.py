@@ -1,0 +1,136 @@
+"""What a report says, and in what order. A section with nothing to show is left out."""
+
+from collections.abc import Iterator, Sequence
+
+from ma2rl.study.report import tables
+from ma2rl.study.report.document import Block, Document, Paragraph, Section
+from ma2rl.study.report.figures import Painter
+from ma2rl.study.report.formats import counted, score_format
+from ma2rl.study.report.pools import make_pools
+from ma2rl.study.report.results import WINDOWS, Result
+from ma2rl.study.report.statistics import DRAWS, FEW_DRAWS
+from ma2rl.study.report.transfer import SHARE_OF_GAIN, Transfer
+from ma2rl.study.report.trials import Role, Trial, grouped, source_of
+
+
+def compose(
+    title: str, results: Sequence[Result], trials: Sequence[Trial], transfers: Sequence[Transfer]
+) -> Document:
+    painter = Painter(result.run.algo for result in results)
+    scored = [trial for trial in trials if trial.scored_algos]
+    missing = tables.missing(results)
+    final = tables.final_scores([trial for trial in scored if trial.role is not Role.ZERO_SHOT])
+    sections: dict[str, Sequence[Block]] = {
+        "Missing": [missing] if missing.rows else [],
+        "Final scores": [final] if final.rows else [],
+        "Learning curves": list(_curves(trials, painter)),
+        "Zero-shot": list(_zero_shot(scored)),
+        "Fine-tuning": [block for each in transfers for block in _fine_tuning(each, painter)],
+        "Overall": list(_overall(scored, painter)),
+        "Method": [tables.experiments(results), *map(Paragraph, _method(trials))],
+    }
+    shown = [Section(name, blocks) for name, blocks in sections.items() if blocks]
+    return Document(title, _summary(results, trials), shown)
+
+
+def _summary(results: Sequence[Result], trials: Sequence[Trial]) -> str:
+    runs = [result.run for result in results]
+    summary = (
+        f"{counted(len({run.algo for run in runs}), 'algorithm')}, "
+        f"{counted(len({run.experiment for run in runs}), 'experiment')}, "
+        f"{counted(len({run.seed for run in runs}), 'seed')}: "
+        f"{sum(result.finished for result in results)} of {counted(len(runs), 'run')} finished."
+    )
+    if any(len(entry.finished) > 1 for trial in trials for entry in trial.entries.values()):
+        return f"{summary} Brackets and bands are 95% intervals over seeds."
+    return f"{summary} There are no intervals, since they need two finished seeds."
+
+
+def _curves(trials: Sequence[Trial], painter: Painter) -> Iterator[Block]:
+    for name, members in grouped(trials, lambda trial: trial.experiment).items():
+        run = members[0].example
+        start = source_of(run) or "scratch"
+        caption = f"Experiment {name}: training on {' + '.join(run.settings.run.tasks)}"
+        yield painter.curves(members, f"{caption} from {start}.")
+
+
+def _zero_shot(trials: Sequence[Trial]) -> Iterator[Block]:
+    sources = {trial.experiment for trial in trials if trial.role is Role.ZERO_SHOT}
+    greedy = (trial for trial in trials if trial.experiment in sources and not trial.sampled)
+    return map(tables.zero_shot, grouped(greedy, lambda each: (each.family, each.metric)).values())
+
+
+def _fine_tuning(transfer: Transfer, painter: Painter) -> Iterator[Block]:
+    tuned, scratch = transfer.tuned, transfer.scratch
+    caption = f"Experiment {tuned.experiment}: {tuned.task}, from {source_of(tuned.example)}"
+    if scratch:
+        yield painter.transfer(transfer, f"{caption}, against {scratch.experiment} from scratch.")
+    else:
+        yield Paragraph(f"{caption}. No run here trains the same tasks from scratch.")
+    if tuned.scored_algos:
+        yield tables.transfer(transfer, _threshold_rule(transfer))
+
+
+def _threshold_rule(transfer: Transfer) -> str:
+    opening = f"Scores are the IQM of {transfer.tuned.measure}."
+    if transfer.threshold is None:
+        return (
+            f"{opening} There is no threshold without finished runs from scratch that improved. "
+            "Set one with --threshold."
+        )
+    rule = (
+        "as given by --threshold"
+        if transfer.threshold_given
+        else f"{SHARE_OF_GAIN:.0%} of the way from the first to the final score of the runs from "
+        "scratch, all algorithms together"
+    )
+    form = score_format(transfer.tuned.metric, transfer.threshold)
+    return (
+        f"{opening} The threshold is {transfer.threshold:{form}}, {rule}. Steps are the median "
+        "over seeds of where a curve first reaches it, and leave out the training of the source."
+    )
+
+
+def _overall(trials: Sequence[Trial], painter: Painter) -> Iterator[Block]:
+    for pool in make_pools(trials):
+        example = pool.trials[0]
+        used = sum(len(trial.shared_seeds) for trial in pool.trials)
+        tasks = "; ".join(dict.fromkeys(trial.task for trial in pool.trials))
+        caption = (
+            f"{example.role.capitalize()} tasks ({tasks}), by {example.measure}: "
+            f"{counted(used, 'final score')} for each algorithm."
+        )
+        finished = sum(len(trial.curves(*trial.entries)) for trial in pool.trials)
+        if finished > used * len(pool.scores):
+            caption += " Seeds that only some algorithms have finished are left out."
+        if pool.improvements:
+            yield painter.pool(pool, caption)
+            caption = "The same in numbers, with every pair of algorithms."
+        yield tables.pool(pool, caption)
+
+
+def _method(trials: Sequence[Trial]) -> Iterator[str]:
+    yield (
+        "A greedy score is the mean over the episodes of one evaluation. A final score comes from "
+        "a run's last evaluation, never from its best. Bold marks the highest score among "
+        "algorithms, whether or not the intervals overlap."
+    )
+    if any(trial.sampled for trial in trials):
+        yield (
+            "A sampled score stands in where a task was not evaluated. It is the mean over the "
+            f"training episodes that ended in one of {WINDOWS} equal parts of the run, in which "
+            "agents still explore. For greedy scores, train with --eval-tasks or run ma2rl eval."
+        )
+    yield (
+        "Scores and curves are the IQM over seeds: the mean after dropping the lowest and the "
+        "highest quarter, so with fewer than four scores it is the mean. Intervals come from a "
+        f"stratified bootstrap, which redraws each task's seeds {DRAWS:,} times ({FEW_DRAWS:,} "
+        "for curves and probabilities). One seed gives no interval, and with fewer than about "
+        "ten, intervals tend to be too narrow."
+    )
+    yield (
+        "To pool tasks, win rates are taken as they are, and returns are scaled from 0 to 1 "
+        "between the lowest and the highest that any finished run had on that task, at any step. "
+        "The probability of improvement is the share of pairs of runs on one task in which the "
+        "first algorithm scores higher, with ties as a half, averaged over tasks."
+    )

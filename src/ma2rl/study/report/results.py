@@ -1,0 +1,131 @@
+"""What the runs in a folder have logged so far."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ma2rl.errors import InputError
+from ma2rl.run.config import read_config
+from ma2rl.run.folder import CONFIG_FILE, MACHINE_SETTINGS, METRICS_FILE, read_metrics
+from ma2rl.settings import Settings
+from ma2rl.study.plan import PLAN_FILE, PlannedRun, read_plan
+
+# Training episodes are averaged over this many equal parts of a run.
+WINDOWS = 25
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One run's mean scores on one task."""
+
+    steps: Int[np.ndarray, " point"]
+    episodes: Int[np.ndarray, " point"]
+    metrics: Mapping[str, Float[np.ndarray, " point"]]
+    """`return`, and `win_rate` where the task has wins."""
+
+
+@dataclass(frozen=True)
+class Result:
+    run: PlannedRun
+    steps: int = 0
+    curves: Mapping[str, Curve] = dataclasses.field(default_factory=dict)
+    """By task, for those on which an episode has ended."""
+    damaged: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.run.settings.run.steps
+
+    @property
+    def status(self) -> str:
+        if self.damaged:
+            return "damaged"
+        return "finished" if self.finished else "unfinished" if self.steps else "not started"
+
+
+def gather(folder: Path) -> list[Result]:
+    """From a study, a run, or a folder of `seed-N` runs."""
+    if (folder / PLAN_FILE).is_file():
+        return [_read_result(run, folder / run.folder) for run in read_plan(folder)]
+    configs = list(folder.glob(CONFIG_FILE)) or sorted(folder.glob(f"seed-*/{CONFIG_FILE}"))
+    paths = [config.parent for config in configs]
+    if not paths:
+        problem = "holds no runs" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {problem}. Name the --out of `ma2rl sweep` or `ma2rl train`.")
+    results = list(map(_read_result, _as_experiment(folder.resolve().name, paths), paths))
+    if all(result.damaged for result in results):
+        raise InputError(f"{paths[0] / METRICS_FILE} is damaged, so there is nothing to report.")
+    return sorted(results, key=lambda result: result.run.seed)
+
+
+def scored_tasks(run: PlannedRun) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*run.settings.run.tasks, *run.settings.run.eval_tasks)))
+
+
+def is_sampled(run: PlannedRun, task: str) -> bool:
+    """Whether the task was never evaluated, so that its training episodes must stand in."""
+    return task not in run.settings.run.eval_tasks
+
+
+def _as_experiment(name: str, paths: Sequence[Path]) -> list[PlannedRun]:
+    """Runs that differ only by seed. If one was extended, the others have yet to catch up."""
+    stored = [Settings.from_values(read_config(path / CONFIG_FILE)).values() for path in paths]
+    seeds = [values["seed"] for values in stored]
+    for path, values in zip(paths, stored, strict=True):
+        if (twin := paths[seeds.index(values["seed"])]) != path:
+            raise InputError(f"{twin} and {path} both have seed {values['seed']}.")
+        for key, value in values.items():
+            first = stored[0][key]
+            # Each seed may fine-tune a policy of its own.
+            same = bool(value) == bool(first) if key == "init_from" else value == first
+            if not same and key not in ("seed", "steps", *MACHINE_SETTINGS):
+                raise InputError(
+                    f"{paths[0]} has {key} = {first!r} and {path} has {value!r}, so they are not "
+                    "seeds of one experiment. Report on each by itself."
+                )
+    steps = max(values["steps"] for values in stored)
+    return [PlannedRun(name, Settings.from_values(each | {"steps": steps})) for each in stored]
+
+
+def _read_result(run: PlannedRun, path: Path) -> Result:
+    try:
+        lines = read_metrics(path)
+        curves = {task: _read_curve(run, task, lines) for task in scored_tasks(run)}
+        steps = int(lines[-1]["steps"]) if lines else 0
+    except (AttributeError, KeyError, OSError, TypeError, ValueError):
+        return Result(run, damaged=True)  # One bad file should not hide the rest of a study.
+    return Result(run, steps, {task: curve for task, curve in curves.items() if curve})
+
+
+def _read_curve(run: PlannedRun, task: str, lines: Sequence[dict[str, Any]]) -> Curve | None:
+    kind = "train" if is_sampled(run, task) else "eval"
+    points = {line["steps"]: line[kind][task] for line in lines if kind in line}
+    points = {steps: point for steps, point in points.items() if point["episodes"]}
+    if not points:
+        return None
+
+    def column(key: str) -> np.ndarray:
+        return np.array([float(point[key]) for point in points.values()])
+
+    metrics = {"return": column("return_mean")}
+    if all(point["win_rate"] is not None for point in points.values()):
+        metrics["win_rate"] = column("win_rate")
+    curve = Curve(np.array(list(points), int), column("episodes").astype(int), metrics)
+    return _in_windows(curve) if kind == "train" else curve
+
+
+def _in_windows(curve: Curve) -> Curve:
+    """One point for each window in which episodes ended, where every episode counts the same."""
+    window = (curve.steps * WINDOWS - 1) // curve.steps[-1]
+    _, starts, lengths = np.unique(window, return_index=True, return_counts=True)
+    episodes = np.add.reduceat(curve.episodes, starts)
+    metrics = {
+        name: np.add.reduceat(values * curve.episodes, starts) / episodes
+        for name, values in curve.metrics.items()
+    }
+    return Curve(curve.steps[starts + lengths - 1], episodes, metrics)

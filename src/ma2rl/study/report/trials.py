@@ -1,0 +1,149 @@
+"""Results by experiment and task. Here unfinished runs are set apart from finished ones."""
+
+import enum
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ma2rl.envs import Task
+from ma2rl.study.plan import PlannedRun
+from ma2rl.study.report.results import Curve, Result, is_sampled, scored_tasks
+from ma2rl.study.report.statistics import FEW_DRAWS, Estimate, iqm
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Role(enum.StrEnum):
+    """What a task is to a run."""
+
+    TRAINED = "trained"
+    ZERO_SHOT = "zero-shot"
+    FINE_TUNED = "fine-tuned"
+    HELD_OUT = "held-out"
+    """Only evaluated while fine-tuning. It is not zero-shot, as the source may have learnt it."""
+
+    @classmethod
+    def of(cls, run: PlannedRun, task: str) -> "Role":
+        trained = task in run.settings.run.tasks
+        if source_of(run):
+            return cls.FINE_TUNED if trained else cls.HELD_OUT
+        return cls.TRAINED if trained else cls.ZERO_SHOT
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One algorithm's runs in a trial."""
+
+    finished: Mapping[int, Curve]
+    """By seed."""
+    unfinished: Sequence[Curve]
+    planned: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One experiment's results on one task."""
+
+    example: PlannedRun
+    """Any of the experiment's runs, for what they all share."""
+    task: str
+    metric: str
+    entries: Mapping[str, Entry]
+    """By algorithm."""
+
+    @property
+    def experiment(self) -> str:
+        return self.example.experiment
+
+    @property
+    def family(self) -> str:
+        return Task.parse(self.task).family
+
+    @property
+    def role(self) -> Role:
+        return Role.of(self.example, self.task)
+
+    @property
+    def sampled(self) -> bool:
+        return is_sampled(self.example, self.task)
+
+    @property
+    def measure(self) -> str:
+        return f"{'sampled' if self.sampled else 'greedy'} {self.metric.replace('_', ' ')}"
+
+    @property
+    def scored_algos(self) -> list[str]:
+        return [algo for algo, entry in self.entries.items() if entry.finished]
+
+    @property
+    def shared_seeds(self) -> list[int]:
+        """Those that every one of the `scored_algos` has finished."""
+        seeds = [set(self.entries[algo].finished) for algo in self.scored_algos]
+        return sorted(set.intersection(*seeds)) if seeds else []
+
+    def curves(self, *algos: str) -> list[Curve]:
+        """Of finished runs."""
+        entries = (self.entries[algo] for algo in algos if algo in self.entries)
+        return [curve for entry in entries for curve in entry.finished.values()]
+
+    def scores(self, *algos: str, point: int) -> Float[np.ndarray, " run"]:
+        return np.array([curve.metrics[self.metric][point] for curve in self.curves(*algos)])
+
+    @functools.cached_property
+    def first(self) -> dict[str, Estimate]:
+        return {algo: iqm([self.scores(algo, point=0)]) for algo in self.scored_algos}
+
+    @functools.cached_property
+    def final(self) -> dict[str, Estimate]:
+        return {algo: iqm([self.scores(algo, point=-1)]) for algo in self.scored_algos}
+
+    def band(self, algo: str) -> tuple[Int[np.ndarray, " point"], Estimate]:
+        """The IQM over finished runs, along the steps that all of them cover."""
+        curves = self.curves(algo)
+        first, last = max(c.steps[0] for c in curves), min(c.steps[-1] for c in curves)
+        steps = np.unique(np.concatenate([c.steps for c in curves]).clip(first, last))
+        scores: Float[np.ndarray, "point seed"] = np.column_stack(
+            [np.interp(steps, curve.steps, curve.metrics[self.metric]) for curve in curves]
+        )
+        return steps, iqm([scores], FEW_DRAWS)
+
+
+def make_trials(results: Sequence[Result], *, prefer_wins: bool) -> list[Trial]:
+    """Those with anything to show, in the study's order."""
+    trials = []
+    for members in grouped(results, lambda result: result.run.experiment).values():
+        by_algo = grouped(members, lambda result: result.run.algo)
+        for task in scored_tasks(members[0].run):
+            if curves := [result.curves[task] for result in members if task in result.curves]:
+                wins = prefer_wins and all("win_rate" in curve.metrics for curve in curves)
+                entries = {algo: _entry(own, task) for algo, own in by_algo.items()}
+                trials.append(
+                    Trial(members[0].run, task, "win_rate" if wins else "return", entries)
+                )
+    return trials
+
+
+def source_of(run: PlannedRun) -> str:
+    """The experiment or the policy that the run fine-tunes. Empty for a run from scratch."""
+    return run.init_from or run.settings.run.init_from
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def _entry(results: Sequence[Result], task: str) -> Entry:
+    scored = [result for result in results if task in result.curves]
+    return Entry(
+        finished={result.run.seed: result.curves[task] for result in scored if result.finished},
+        unfinished=[result.curves[task] for result in scored if not result.finished],
+        planned=len(results),
+    )
