@@ -123,7 +123,7 @@ class Battle(Simulator):
 
     def _replace_game(self, seed: int) -> None:
         self.close()
-        self._game = self._scenario.make_game(int(seed) % 2**32)  # The game takes 32 bits.
+        self._game = self._scenario.make_game(seed)
         if {"smac.env", "smacv2.env"} <= sys.modules.keys():
             raise InputError(
                 "The smac and smacv2 packages define maps of the same names, so a process that "
