@@ -1,0 +1,34 @@
+"""`ma2rl export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from ma2rl.cli.outputs import check_output, write_output
+from ma2rl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a policy as an ONNX model that runs without JAX, once it is seen to match."""
+
+    policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
+    """A run folder, a .safetensors file or pretrained:NAME."""
+    out: Annotated[Path, tyro.conf.arg(metavar="FILE.onnx")]
+    """The model: one greedy step of a batch of agents."""
+
+    def run(self) -> None:
+        out = check_output(self.out, ".onnx")
+        if self.policy.startswith("scripted:"):
+            raise InputError(f"{self.policy} has no network to export. Name a trained policy.")
+
+        from ma2rl import runtime
+        from ma2rl.policy import load_policy
+        from ma2rl.policy.onnx import to_onnx
+
+        runtime.prepare()
+        content, difference = to_onnx(load_policy(self.policy))
+        write_output(out, content)
+        print(f"{out}: {len(content) / 1000:,.0f} kB, within {difference:.1e} of the JAX policy")

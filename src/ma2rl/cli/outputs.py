@@ -1,0 +1,22 @@
+"""The one file that a command writes."""
+
+from pathlib import Path
+
+from ma2rl.errors import InputError
+
+
+def check_output(path: Path, *suffixes: str) -> Path:
+    """Refuse a wrong name before any work is done. The suffix also keeps a policy from harm."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"--out must end in {' or '.join(suffixes)}, and {path} does not.")
+    return path.expanduser()
+
+
+def write_output(path: Path, content: bytes) -> None:
+    from ma2rl.policy.tensors import write_atomically
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,45 @@
+"""`ma2rl replay`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from ma2rl.cli.outputs import check_output, write_output
+from ma2rl.settings import MAX_SEED, parse_count
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Watch one episode, with what an agent sees and infers, as a page or a GIF."""
+
+    policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
+    """A run folder, a .safetensors file, pretrained:NAME or scripted:NAME."""
+    task: Annotated[str, tyro.conf.arg(metavar="TASK")]
+    """A task of the policy's family, such as spread:6,sight=0.8."""
+    out: Annotated[Path, tyro.conf.arg(metavar="FILE.html|FILE.gif")]
+    """A page that needs no network, or a GIF."""
+    seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
+    """The episode is the first that `ma2rl eval` plays with this seed."""
+    agent: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
+    """The agent that the page opens on, or that the GIF follows."""
+    sample: bool = False
+    """Sample actions and latents, as in training, in place of acting greedily."""
+
+    def run(self) -> None:
+        seed = parse_count("seed", self.seed, high=MAX_SEED)
+        agent = parse_count("agent", self.agent)
+        out = check_output(self.out, ".html", ".gif")
+
+        from ma2rl import runtime
+        from ma2rl.replay.gif import render_gif
+        from ma2rl.replay.page import render_page
+        from ma2rl.replay.recording import record
+
+        runtime.prepare()
+        recording = record(self.policy, self.task, seed=seed, sample=self.sample, agent=agent)
+        render = render_gif if out.suffix.lower() == ".gif" else render_page
+        write_output(out, render(recording))
+        ending = {None: "", True: ", won", False: ", not won"}[recording.won]
+        print(f"{out}: {len(recording.actions)} steps, return {recording.returns[-1]:.2f}{ending}")

@@ -1,0 +1,138 @@
+"""An episode in the terms of a picture: places, kinds and choices, in place of rows."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.special import softmax
+
+from ma2rl.envs import smax, spread
+from ma2rl.errors import InputError
+from ma2rl.policy import load_policy
+from ma2rl.replay.kinds import Kind, find_kinds
+from ma2rl.rollout.trace import Trace, Tracer, geometry_of
+from ma2rl.run.inference import has_identity, hidden_rows, partners
+from ma2rl.run.scoring import SCRIPT_PREFIX, line_up
+
+MARGIN = 0.1
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Each agent's table at each frame. There is one frame per step, and one of the final state.
+
+    Whatever the player or the task lacks is None.
+    """
+
+    task: str
+    player: str
+    seed: int
+    sampled: bool
+    agent: int
+    """The one to show first."""
+    returns: Float[np.ndarray, " frame"]
+    """The rewards so far."""
+    won: bool | None
+
+    egocentric: bool
+    """True where the task gives offsets alone, so that every agent stands at the origin."""
+    centre: Float[np.ndarray, " 2"]
+    span: float
+    """The side of a square around `centre` that holds every entity at every frame."""
+    radius: float
+    """Of an entity's mark, as a share of `span`."""
+    kinds: list[Kind]
+    kind: Int[np.ndarray, "frame agent row"]
+    places: Float[np.ndarray, "frame agent row 2"]
+    exists: Bool[np.ndarray, "frame agent row"]
+    visible: Bool[np.ndarray, "frame agent row"]
+    alive: Bool[np.ndarray, "frame agent"]
+    sight: Float[np.ndarray, "frame agent"] | None
+    health: Float[np.ndarray, "frame agent row"] | None
+
+    own_actions: tuple[str, ...]
+    target_rows: Int[np.ndarray, "frame agent target"]
+    actions: Int[np.ndarray, "step agent"]
+    probabilities: Float[np.ndarray, "step agent action"] | None = None
+    skills: Int[np.ndarray, "step agent"] | None = None
+    attention: Float[np.ndarray, "step agent row"] | None = None
+    guesses: Float[np.ndarray, "step agent row 2"] | None = None
+    """For every row that is not visible, dead or not: the agent cannot tell."""
+    partners: Int[np.ndarray, "step agent row"] | None = None
+    """The row of the hidden entity that a guess is held against."""
+
+
+def record(source: str, task: str, *, seed: int, sample: bool = False, agent: int = 0) -> Recording:
+    """The first episode that `eval` plays with this seed."""
+    policy = None if source.startswith(SCRIPT_PREFIX) else load_policy(source)
+    ((env, player),) = line_up(policy or source, [task], sample=sample)
+    geometry = geometry_of(env.layout)
+    if agent >= env.size.agents:
+        raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
+    (trace,) = Tracer(env)(player, 1, seed)
+
+    observation, features, exists = trace.observation, env.layout.features, trace.exists
+    entities = np.asarray(observation.entities)
+    places = trace.places(entities)
+    low, high = places[exists].min(0), places[exists].max(0)
+    kinds, kind = find_kinds(features, entities, exists)
+    return Recording(
+        task=task,
+        # Only the file's name: a page gets passed on, and a path may be private.
+        player=f"{policy.blueprint.algo} ({Path(source).name})" if policy else source,
+        seed=seed,
+        sampled=sample,
+        agent=agent,
+        returns=np.cumsum([0, *trace.outcome.reward], dtype=np.float32),
+        won=bool(trace.outcome.won[-1]) if env.has_wins else None,
+        egocentric=geometry.position is None,
+        centre=(low + high) / 2,
+        span=float((high - low).max() or 1) / (1 - 2 * MARGIN),
+        radius=min(0.028, 0.09 / math.sqrt(env.size.rows)),
+        kinds=kinds,
+        kind=kind,
+        places=places,
+        exists=exists,
+        visible=exists & np.asarray(observation.visible),
+        alive=np.asarray(observation.alive),
+        sight=_sight(env, entities[:, :, 0]),
+        health=_shares(entities[..., features.index("health")]) if "health" in features else None,
+        own_actions=env.layout.own_actions,
+        target_rows=np.asarray(observation.target_rows),
+        actions=trace.actions,
+        **_workings(trace, places, has_identity(player)),
+    )
+
+
+def _workings(trace: Trace, places: np.ndarray, identity: bool) -> dict[str, np.ndarray]:
+    """What a network computed on the way to its actions."""
+    if (output := trace.output) is None:
+        return {}
+    scores = np.where(trace.observation.action_mask[:-1], output.scores, np.finfo(np.float32).min)
+    workings = {"probabilities": softmax(scores.astype(float), axis=-1)}
+    if output.skill is not None:
+        workings["skills"] = np.argmax(output.skill, axis=-1)
+    if output.attention is not None:
+        workings["attention"] = output.attention
+    if output.inferred is not None:
+        workings["guesses"] = guesses = trace.places(output.inferred)
+        workings["partners"] = partners(guesses, places[:-1], hidden_rows(trace), identity)
+    return workings
+
+
+def _shares(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values / values.max(initial=1))
+
+
+def _sight(
+    env: object, own_rows: Float[np.ndarray, "frame agent feature"]
+) -> Float[np.ndarray, "frame agent"] | None:
+    """Known for our own families alone: the entity contract says what is seen, and not why."""
+    if isinstance(env, spread.Spread) and math.isfinite(env.sight):
+        return np.full(own_rows.shape[:2], env.sight)
+    if isinstance(env, smax.Smax):
+        types = own_rows[..., env.layout.columns(list(smax.UNITS.values()))]
+        return np.asarray(env.sight * types @ np.asarray(env.game.unit_type_sight_ranges))
+    return None

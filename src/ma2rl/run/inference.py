@@ -1,0 +1,116 @@
+"""How far from the truth a policy puts hidden entities, beside two guesses that need no model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.optimize import linear_sum_assignment
+
+from ma2rl.envs import DEFAULTS, make_env
+from ma2rl.rollout.acting import ActorPlayer, Player
+from ma2rl.rollout.trace import Trace, Tracer, geometry_of
+from ma2rl.run.scoring import PolicySource, line_up
+from ma2rl.settings import RunSettings
+
+# The mean position is taken over this many episodes, so that the rest need not be kept.
+EPISODES_FOR_MEAN = 32
+
+Places = Float[np.ndarray, "time agent row 2"]
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Mean distances from a guess to a hidden entity, in the world's units. None without cases."""
+
+    cases: int
+    """How often, over all steps, an entity was hidden from a living agent."""
+    inferred: float | None
+    """Also None for a policy that fills in no hidden rows."""
+    last_seen: float | None
+    """Where that agent last saw the entity, or the mean position if it never has."""
+    mean_position: float | None
+
+
+def measure_inference(
+    source: PolicySource,
+    tasks: Sequence[str],
+    *,
+    episodes: int,
+    seed: int,
+    sample: bool = False,
+    run: RunSettings = DEFAULTS,
+) -> list[Inference]:
+    """One result for each task, over the episodes that `score` plays."""
+    matches = line_up(source, tasks, sample=sample, make_env=lambda task: make_env(task, run))
+    for env, _ in matches:
+        geometry_of(env.layout)
+    results = []
+    for env, player in matches:
+        tracer = Tracer(env)
+        mean = mean_hidden_place(tracer(player, min(episodes, EPISODES_FOR_MEAN), seed))
+        results.append(inference_errors(tracer(player, episodes, seed), mean, has_identity(player)))
+    return results
+
+
+def has_identity(player: Player) -> bool:
+    """Whether the row that the player infers is meant for the entity in that row."""
+    return isinstance(player, ActorPlayer) and getattr(player.actor, "infers_identity", False)
+
+
+def hidden_rows(trace: Trace) -> Bool[np.ndarray, "time agent row"]:
+    """At each step on which the team acted, the entities that are there and out of sight."""
+    return np.asarray(trace.exists & ~trace.observation.visible)[:-1]
+
+
+def mean_hidden_place(traces: Iterable[Trace]) -> Float[np.ndarray, " 2"]:
+    places = np.concatenate([_true_places(trace)[hidden_rows(trace)] for trace in traces])
+    return places.mean(0, dtype=float) if len(places) else np.zeros(2)
+
+
+def inference_errors(
+    traces: Iterable[Trace], mean: Float[np.ndarray, " 2"], identity: bool
+) -> Inference:
+    """Without `identity`, the references are matched by assignment too, so that it is fair."""
+    cases, totals = 0, dict[str, float]()
+    for trace in traces:
+        truth, hidden = _true_places(trace), hidden_rows(trace)
+        guesses = {
+            "last_seen": _last_seen(truth, np.asarray(trace.observation.visible), mean),
+            "mean_position": np.broadcast_to(mean, truth.shape),
+        }
+        if trace.output is not None and trace.output.inferred is not None:
+            guesses["inferred"] = trace.places(trace.output.inferred)
+        cases += int(hidden.sum())
+        for name, guess in guesses.items():
+            rows = partners(guess, truth, hidden, identity)
+            misses = guess - np.take_along_axis(truth, rows[..., None], axis=2)
+            totals[name] = totals.get(name, 0) + float(np.hypot(*misses[hidden].T).sum())
+    means = {name: total / cases for name, total in totals.items() if cases}
+    return Inference(cases, *map(means.get, ("inferred", "last_seen", "mean_position")))
+
+
+def partners(
+    guess: Places, truth: Places, hidden: Bool[np.ndarray, "time agent row"], identity: bool
+) -> Int[np.ndarray, "time agent row"]:
+    """The entity that each guess is held against: its own row's, or the best pairing's."""
+    rows = np.broadcast_to(np.arange(hidden.shape[-1]), hidden.shape).copy()
+    if not identity:
+        for at in map(tuple, np.argwhere(hidden.sum(-1) > 1)):
+            among = np.flatnonzero(hidden[at])
+            distances = np.linalg.norm(guess[at][among, None] - truth[at][among], axis=-1)
+            rows[at][among] = among[linear_sum_assignment(distances)[1]]
+    return rows
+
+
+def _true_places(trace: Trace) -> Places:
+    return trace.places(trace.observation.entities[:-1])
+
+
+def _last_seen(
+    truth: Places, visible: Bool[np.ndarray, "time agent row"], mean: Float[np.ndarray, " 2"]
+) -> Places:
+    remembered = [np.broadcast_to(mean, truth.shape[1:])]
+    for places, seen in zip(truth, visible, strict=False):
+        remembered.append(np.where(seen[..., None], places, remembered[-1]))
+    return np.stack(remembered[1:])
