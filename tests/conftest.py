@@ -1,7 +1,31 @@
 import jax
+import pytest
+import toys
 
 from ma2rl import runtime
+from ma2rl.envs import families, make_env
+from ma2rl.models import algorithms
+from ma2rl.policy import Blueprint, Policy, save_policy
+from ma2rl.settings import ModelSettings
 
 # Two devices on any machine, so that the sharded path is always tested.
 jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()
+
+
+@pytest.fixture(scope="module")
+def with_toys():
+    """Adds the tasks `toy:...` and the algorithm `toy`, as files in the package would."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(families(), "toy", toys.FAMILY)
+        patch.setitem(algorithms(), "toy", toys.ALGORITHM)
+        yield
+
+
+@pytest.fixture
+def untrained_file(tmp_path):
+    """A policy file for Spread."""
+    env, path = make_env("spread:2"), tmp_path / "untrained.safetensors"
+    blueprint = Blueprint("ma2rl", ModelSettings(), env.layout, env.size)
+    save_policy(Policy.untrained(blueprint, seed=5), path)
+    return path

@@ -1,0 +1,92 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_trees_close, reference
+
+from ma2rl.envs import make_env
+from ma2rl.envs.spread import LAYOUT, SpreadState
+
+KEY = jax.random.key(0)
+
+
+def at_rest(agents, landmarks):
+    agents, landmarks = np.float32(agents), np.float32(landmarks)
+    return SpreadState(agents, np.zeros_like(agents), landmarks, np.int32(0))
+
+
+def columns(observation, *names):
+    return np.asarray(observation.entities)[..., list(LAYOUT.columns(names))]
+
+
+@pytest.mark.parametrize("episode", range(5))
+def test_replays_the_original_environment(episode):
+    trace = json.loads(reference("spread_traces.json").read_text())[episode]
+    env = make_env(f"spread:{len(trace['agents'])}")
+
+    def step(state, actions):
+        state, outcome = env.step(KEY, state, actions)
+        return state, (state.positions, outcome)
+
+    start = at_rest(trace["agents"], trace["landmarks"])
+    _, (positions, outcome) = jax.lax.scan(step, start, np.array(trace["actions"]))
+
+    np.testing.assert_allclose(positions, trace["positions"], atol=1e-4)
+    np.testing.assert_allclose(outcome.reward, trace["rewards"], rtol=1e-4)
+    assert outcome.truncated.tolist() == [False] * 24 + [True]
+    assert not np.any(outcome.terminated)
+
+
+def test_agents_on_one_spot_stay_finite_and_count_as_a_collision():
+    state = at_rest([[0, 0], [0, 0]], [[0.3, 0.4], [0, 1]])
+    after, outcome = jax.jit(make_env("spread:2").step)(KEY, state, np.zeros(2, int))
+    np.testing.assert_array_equal(after.positions, state.positions)
+    assert outcome.reward == pytest.approx(-(2 * (0.5 + 1) + 2 + 2))
+
+
+def test_resets_fill_the_original_ranges():
+    state = jax.jit(make_env("spread:1000").reset)(KEY)
+    for places, limit in ((state.positions, 1), (state.landmarks, 0.8)):
+        np.testing.assert_allclose(np.asarray(places).min(0), -limit, atol=0.02)
+        np.testing.assert_allclose(np.asarray(places).max(0), limit, atol=0.02)
+    assert not np.any(state.velocities)
+
+
+def test_rows_are_the_agent_then_the_others_then_the_landmarks():
+    positions, velocities, landmarks = np.random.default_rng(0).normal(size=(3, 3, 2))
+    state = SpreadState(positions, velocities, landmarks, 0)
+    seen = jax.jit(make_env("spread:3").observe)(KEY, state)
+
+    for agent, position in enumerate(positions):
+        offsets = np.vstack([position, np.delete(positions, agent, 0), landmarks]) - position
+        geometry = np.column_stack([offsets, np.linalg.norm(offsets, axis=1)])
+        motion = np.vstack([[*velocities[agent], *position], np.zeros((5, 4))])
+        scaled = LAYOUT.geometry.offset_scale * geometry
+        assert_trees_close(columns(seen, "dx", "dy", "distance")[agent], scaled, 1e-5)
+        assert_trees_close(columns(seen, "vx", "vy", "x", "y")[agent], motion, 1e-6)
+        kinds = columns(seen, "self", "agent", "landmark")[agent]
+        np.testing.assert_array_equal(kinds, np.eye(3)[[0, 1, 1, 2, 2, 2]])
+    assert np.all(seen.visible)
+
+
+def test_sight_hides_far_rows_from_the_actor_alone():
+    state = at_rest([[0, 0], [0.79, 0]], [[0, 0.81], [1, 0.2]])
+    seen = jax.jit(make_env("spread:2,sight=0.8").observe)(KEY, state)
+    everything = jax.jit(make_env("spread:2").observe)(KEY, state).entities
+
+    visible = np.array([[1, 1, 0, 0], [1, 1, 0, 1]], bool)
+    np.testing.assert_array_equal(seen.visible, visible)
+    np.testing.assert_array_equal(seen.masked().entities, visible[..., None] * everything)
+    np.testing.assert_array_equal(seen.unmasked().entities, everything)
+
+
+def test_flicker_hides_others_at_its_rate_and_independently():
+    env, state = make_env("spread:2,flicker=0.8"), at_rest([[0, 0], [1, 0]], [[0, 1], [1, 1]])
+    draw = jax.jit(jax.vmap(lambda key: env.observe(key, state).visible))
+    visible = np.asarray(draw(jax.random.split(KEY, 4000)))
+
+    others = visible[:, :, 1:].reshape(4000, -1)
+    assert visible[:, :, 0].all()
+    np.testing.assert_allclose(others.mean(0), 0.2, atol=0.03)
+    np.testing.assert_allclose(np.corrcoef(others.T), np.eye(6), atol=0.07)
