@@ -66,11 +66,14 @@ class Train:
         seeds = [checked({"seed": seed})["seed"] for seed in self.seeds]
         if seeds and "seed" in given:
             raise InputError("Give --seed or --seeds, not both.")
-        settings = resolve(given, self.config)
+        if len(set(seeds)) < len(seeds):
+            raise InputError(f"--seeds has the same seed twice: {seeds}.")
+        own = self.out / f"seed-{seeds[0]}" if self.out and seeds else self.out
+        settings = resolve(given, self.config, out=own)
 
-        from ma2rl.cli.progress import progress_bar
         from ma2rl.run.folder import default_folder
         from ma2rl.run.loop import train
+        from ma2rl.run.progress import progress_bar
 
         out = (self.out or default_folder(settings.run, with_seed=not seeds)).expanduser()
         folders = {seed: out / f"seed-{seed}" for seed in seeds} or {settings.run.seed: out}

@@ -5,27 +5,47 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ma2rl.errors import InputError
+import jax
+import numpy as np
+
+from ma2rl.errors import InputError, unknown
+from ma2rl.models import find_algorithm
+from ma2rl.nn import Normaliser
 from ma2rl.policy.policy import Blueprint, Policy
 from ma2rl.policy.tensors import TensorFormat
-from ma2rl.settings import ModelSettings, checked
+from ma2rl.policy.weights import build_within
+from ma2rl.settings import ModelSettings, checked, parse_count
 from ma2rl.types import Geometry, Layout, Size
 
 POLICY_FILE = "policy.safetensors"
 POLICY_FORMAT = TensorFormat("policy", version=1)
+PRETRAINED_PREFIX = "pretrained:"
+PRETRAINED_FOLDER = Path(__file__).parents[1] / "pretrained"
+BYTES_PER_WEIGHT = 4
+MAX_ROWS = 1_000_000
 
 
-def save_policy(policy: Policy, path: Path) -> None:
+def save_policy(policy: Policy, path: Path, *, steps: int | None = None) -> None:
+    """`steps` is how far the run that saves it has come."""
     metadata = dataclasses.asdict(policy.blueprint) | {"size": policy.blueprint.size._asdict()}
-    POLICY_FORMAT.write(path, _arrays(policy), metadata)
+    POLICY_FORMAT.write(path, _arrays(policy), metadata | {"steps": steps})
 
 
 def load_policy(source: str | os.PathLike[str]) -> Policy:
-    """The policy in a run folder or a `.safetensors` file."""
+    """The policy in a run folder or a `.safetensors` file, or "pretrained:NAME"."""
     path = _locate(source)
-    template = Policy.untrained(read_blueprint(path))
+    blueprint = read_blueprint(path)
+    try:  # The file's size bounds the memory taken, whatever its metadata claims.
+        networks = build_within(blueprint, path.stat().st_size // BYTES_PER_WEIGHT)
+    except InputError as error:
+        raise InputError(f"{path} is too small for the networks that it describes.") from error
+    except (IndexError, TypeError, ValueError) as error:
+        raise _unknown_policy(path, error) from error
+    template = Policy(blueprint, networks, Normaliser.fresh())
     arrays = POLICY_FORMAT.read_tree(path, _arrays(template))
-    return Policy(template.blueprint, **arrays)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
+        raise InputError(f"{path} holds weights that are not finite.")
+    return Policy(blueprint, **arrays)
 
 
 def read_blueprint(source: str | os.PathLike[str]) -> Blueprint:
@@ -34,16 +54,27 @@ def read_blueprint(source: str | os.PathLike[str]) -> Blueprint:
     try:
         return _blueprint(metadata)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} does not describe a policy that this ma2rl knows: {error}"
-        ) from error
+        raise _unknown_policy(path, error) from error
+
+
+def _unknown_policy(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} does not describe a policy that this ma2rl knows: {error}")
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
+    if isinstance(source, str) and source.startswith(PRETRAINED_PREFIX):
+        shipped = {path.stem: path for path in sorted(PRETRAINED_FOLDER.glob("*.safetensors"))}
+        if (name := source.removeprefix(PRETRAINED_PREFIX)) not in shipped:
+            raise unknown("pretrained policy", name, shipped)
+        return shipped[name]
     path = Path(source).expanduser()
-    if path.is_dir():
-        path /= POLICY_FILE
-    if not path.exists():
+    try:
+        if path.is_dir():
+            path /= POLICY_FILE
+        found = path.is_file()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if not found:
         raise InputError(f"There is no policy at {path}. Name a run folder or a .safetensors file.")
     return path
 
@@ -60,4 +91,5 @@ def _blueprint(metadata: dict[str, Any]) -> Blueprint:
     if layout["geometry"] is not None:
         layout["geometry"] = Geometry(**with_tuples(layout["geometry"]))
     model = ModelSettings(**checked(metadata["model"]))
-    return Blueprint(metadata["algo"], model, Layout(**layout), Size(**metadata["size"]))
+    size = {name: parse_count(name, n, high=MAX_ROWS) for name, n in metadata["size"].items()}
+    return Blueprint(find_algorithm(metadata["algo"]).name, model, Layout(**layout), Size(**size))

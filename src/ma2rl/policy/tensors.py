@@ -48,7 +48,7 @@ class TensorFormat:
         try:
             with safetensors.safe_open(path, "np") as file:
                 metadata = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
-        except (OSError, ValueError, safetensors.SafetensorError) as error:
+        except (OSError, RecursionError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is not a whole safetensors file: {error}") from error
         if not isinstance(metadata, dict) or metadata.get("kind") != self.kind:
             raise InputError(f"{path} is a safetensors file, but not a ma2rl {self.kind}.")
@@ -69,7 +69,10 @@ class TensorFormat:
                 if name not in unread:
                     raise InputError(f"{path} lacks the array {name}.")
                 unread.remove(name)
-                array = file.get_tensor(name)
+                try:
+                    array = file.get_tensor(name)
+                except (AttributeError, TypeError, safetensors.SafetensorError) as error:
+                    raise InputError(f"In {path}, {name} has a type that NumPy lacks.") from error
                 if (array.shape, array.dtype) != (like.shape, like.dtype):
                     raise InputError(
                         f"In {path}, {name} is {array.dtype}{list(array.shape)}, "

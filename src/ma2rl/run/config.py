@@ -1,6 +1,7 @@
 """Where settings come from. Flags beat the file, and the file beats the preset."""
 
 import contextlib
+import dataclasses
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from ma2rl.settings import PAPER_PRESET, RunSettings, Settings, checked
 CONFIG_FILE = "config.toml"
 CONFIG_FORMAT = 1
 MAX_TOML_BYTES = 2**20
+MAX_TASKS = 256
 
 PathLike = str | os.PathLike[str]
 
@@ -92,10 +94,16 @@ def complete(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = No
     return Settings.from_values({**shared, **algorithm.presets.get(preset, {}), **values})
 
 
+def with_run(settings: Settings, **changes: Any) -> Settings:
+    return dataclasses.replace(settings, run=dataclasses.replace(settings.run, **changes))
+
+
 def _check_tasks(chosen: Mapping[str, Any]) -> None:
     if not chosen.get("tasks"):
         raise InputError("Name the tasks to train on, such as spread:3. See `ma2rl tasks`.")
     for name in ("tasks", "eval_tasks"):
         tasks = chosen.get(name, ())
+        if len(tasks) > MAX_TASKS:
+            raise InputError(f"A run has at most {MAX_TASKS} {name}, not {len(tasks):,}.")
         if repeated := [task for task in tasks if tasks.count(task) > 1]:
             raise InputError(f"{repeated[0]} is among the {name} twice.")

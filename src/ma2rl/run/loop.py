@@ -1,29 +1,33 @@
 """The outer loop of training: the only Python that runs between updates."""
 
 import contextlib
-import dataclasses
+import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ma2rl import runtime
-from ma2rl.envs import make_env
-from ma2rl.errors import InputError, TrainingError
-from ma2rl.policy import Blueprint, Policy, load_policy
+from ma2rl import envs, runtime
+from ma2rl.errors import TrainingError
+from ma2rl.learn.update import Report
+from ma2rl.policy import POLICY_FILE, Policy, load_policy
 from ma2rl.rollout.acting import ActorPlayer
-from ma2rl.run.folder import Position, RunFolder
+from ma2rl.run.config import with_run
+from ma2rl.run.folder import Position, RunFolder, locked
+from ma2rl.run.job import EnvMaker, Job
 from ma2rl.run.metrics import evaluation_metrics, update_metrics
+from ma2rl.run.recorder import Recorder
 from ma2rl.run.scoring import make_evaluator
+from ma2rl.run.signals import deferred_stop
 from ma2rl.run.trainer import Trainer, TrainState, learning_rates
 from ma2rl.settings import Settings
 from ma2rl.trees import take
 
-EnvMaker = Callable[[str], Any]
+Line = dict[str, Any]
 
 
 class Watcher:
@@ -32,170 +36,188 @@ class Watcher:
     def note(self, message: str) -> None:
         pass
 
-    def updated(self, metrics: dict[str, Any], total_steps: int) -> None:
+    def updated(self, metrics: Line, total_steps: int) -> None:
         """Called after each update, with the first seed's new line of metrics."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """One seed's settings and folder."""
-
-    settings: Settings
-    folder: RunFolder
-
-
 def train(
-    settings: Settings, folders: dict[int, Path], watcher: Watcher, make_env: EnvMaker = make_env
+    settings: Settings, folders: dict[int, Path], watcher: Watcher, make_env: EnvMaker | None = None
 ) -> None:
     """Start, resume or extend a run for each seed in `folders`, all in one compiled program."""
     started = time.monotonic()
     runtime.prepare()
-    runs = [
-        Run(
-            dataclasses.replace(settings, run=dataclasses.replace(settings.run, seed=seed)),
-            RunFolder(path),
-        )
-        for seed, path in folders.items()
-    ]
-    for run in runs:
-        run.folder.check_accepts(run.settings)
-    unfinished = [run for run in runs if run.folder.position().steps < settings.run.steps]
-    for run in runs:
-        if run not in unfinished:
-            watcher.note(f"{run.folder.path} is already finished. Raise --steps to extend it.")
-    if not unfinished:
+    runs = {RunFolder(path): with_run(settings, seed=seed) for seed, path in folders.items()}
+    for folder, own in runs.items():
+        folder.check_accepts(own)
+    for folder in [folder for folder in runs if folder.is_finished(settings)]:
+        watcher.note(f"{folder.path} is already finished. Raise --steps to extend it.")
+        del runs[folder]
+    if not runs:
         return
 
-    job = Job(settings, watcher, make_env)
-    with contextlib.closing(job), contextlib.ExitStack() as locks:
+    # A run that has saved once needs nothing more from the policy that it started from.
+    fresh = any(not folder.holds(POLICY_FILE) for folder in runs)
+    origin = settings.run.init_from if fresh else next(iter(runs)).path
+    source = load_policy(origin) if origin else None
+    make_env = make_env or functools.partial(envs.make_env, run=settings.run)
+    job = Job.checked(settings, make_env, source.blueprint if source else None)
+    job.check_memory(seeds=len(runs))
+
+    with contextlib.ExitStack() as stack:
         # Seeds share a program only while they are in step, which a crash can undo.
-        cohorts: dict[int, list[Run]] = {}
-        for run in unfinished:
-            locks.enter_context(run.folder.locked())
-            run.folder.check_accepts(run.settings)  # Another process may have got in first.
-            cohorts.setdefault(run.folder.position().updates, []).append(run)
-        for cohort in cohorts.values():
-            job.train(cohort, started)
+        cohorts: dict[int, list[Recorder]] = {}
+        for folder, own in runs.items():
+            stack.enter_context(locked(folder.path))
+            folder.check_accepts(own)  # Another process may have got in first.
+            recorder = stack.enter_context(contextlib.closing(Recorder(own, folder)))
+            cohorts.setdefault(recorder.start.updates, []).append(recorder)
+        for recorders in cohorts.values():
+            with contextlib.ExitStack() as simulators:
+                Cohort(job, recorders, watcher, started, simulators).train(source)
             started = time.monotonic()
 
 
-class Job:
-    """Tasks and a blueprint that are known to fit together. Making one writes nothing."""
+class Cohort:
+    """Seeds that stand at the same update, and go to their end together."""
 
-    def __init__(self, settings: Settings, watcher: Watcher, make_env: EnvMaker) -> None:
-        run = settings.run
-        self._settings, self._watcher = settings, watcher
-        envs = {task: make_env(task) for task in dict.fromkeys((*run.tasks, *run.eval_tasks))}
-        first = envs[run.tasks[0]]
-        for task, env in envs.items():
-            if env.layout.family != first.layout.family:
-                raise InputError(
-                    f"{run.tasks[0]} and {task} are of different families. Their rows and "
-                    "actions differ, so one policy cannot play both."
-                )
-        self._source = load_policy(run.init_from) if run.init_from else None
-        self._blueprint = (
-            self._source.blueprint
-            if self._source
-            else Blueprint(run.algo, settings.model, first.layout, first.size)
-        )
-        for task, env in envs.items():
-            self._blueprint.check_fits(task, env.layout, env.size)
-        self._envs = {task: envs[task] for task in run.tasks}
-        self._evaluators = [make_evaluator(envs[task], run) for task in run.eval_tasks]
+    def __init__(
+        self,
+        job: Job,
+        recorders: Sequence[Recorder],
+        watcher: Watcher,
+        started: float,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._job, self._recorders, self._watcher = job, recorders, watcher
+        self._start = recorders[0].start
+        self._clock_zero = started - self._start.seconds
+        run, seeds = job.settings.run, [each.settings.run.seed for each in recorders]
+        self._trainer = Trainer(list(job.envs.values()), job.settings.learn, seeds, run)
+        cleanup.callback(self._trainer.close)
+        self._evaluators = [
+            cleanup.enter_context(contextlib.closing(make_evaluator(env, run)))
+            for env in job.eval_envs.values()
+        ]
+        self._total = math.ceil(run.steps / self._trainer.steps_per_update)
 
-    def close(self) -> None:
-        for evaluator in self._evaluators:
-            evaluator.close()
+    def train(self, source: Policy | None) -> None:
+        state, made = self._first_state(source), self._start.updates
+        if made >= self._total:  # The last process died between its checkpoint and its policy.
+            self._save(state, made)
+            return
+        self._trainer.compile(state)
+        # The scores at step 0 wait for the first update, so that a failed start writes nothing.
+        lines = [self._lines(state, 0)] if made == 0 and self._evaluators else []
 
-    def train(self, runs: Sequence[Run], started: float) -> None:
-        """Take runs that stand at the same update to their end."""
-        settings = self._settings
-        seeds = [run.settings.run.seed for run in runs]
-        trainer = Trainer(list(self._envs.values()), settings.learn, seeds, settings.run)
-        with contextlib.closing(trainer):
-            self._run(trainer, runs, started)
+        saved = -math.inf  # Saving at once shows early whether saving works.
+        with deferred_stop() as stop_wanted:
+            while made < self._total:
+                state, report, rate = self._advance(state, made)
+                made += 1
+                lines.append(self._lines(state, made, report, rate))
+                self._log(lines)
+                self._watcher.updated(lines[-1][0], self._steps(self._total))
+                lines.clear()
 
-    def _run(self, trainer: Trainer, runs: Sequence[Run], started: float) -> None:
-        settings = self._settings
-        position = runs[0].folder.position()
-        started -= position.seconds
-        state = self._begin(trainer, runs, position)
-        trainer.compile(state)
+                stopping = stop_wanted()
+                due = time.monotonic() - saved >= self._job.settings.run.checkpoint_seconds
+                if due or stopping or made == self._total:
+                    self._save(state, made)
+                    saved = time.monotonic()
+                if stopping:
+                    steps = self._steps(made)
+                    self._watcher.note(f"Saved at step {steps:,}. The same command resumes.")
+                    break
 
-        if position.updates == 0 and self._evaluators:
-            for index, run in enumerate(runs):
-                scores = self._evaluate(run, state, index)
-                seconds = round(time.monotonic() - started, 3)
-                run.folder.log({"steps": 0, "seconds": seconds, "eval": scores})
-
-        total = math.ceil(settings.run.steps / trainer.steps_per_update)
-        saved = time.monotonic()
-        for made in range(position.updates, total):
-            began = time.monotonic()
-            rates = learning_rates(settings.learn, made, total, fine_tuning=bool(self._source))
-            state, report = trainer.advance(state, made, rates)
-            report = jax.device_get(report)
-            rate = trainer.steps_per_update / (time.monotonic() - began)
-            steps = (made + 1) * trainer.steps_per_update
-            _check_finite(report, steps)
-
-            count = settings.run.eval_count
-            evaluate = self._evaluators and (made + 1) * count // total > made * count // total
-            for index, run in enumerate(runs):
-                line = update_metrics(take(report, index), self._envs, trainer.envs_per_task)
-                if evaluate:
-                    line["eval"] = self._evaluate(run, state, index)
-                seconds = round(time.monotonic() - started, 3)
-                line = {"steps": steps, "seconds": seconds, "steps_per_second": round(rate)} | line
-                run.folder.log(line)
-                if index == 0:
-                    self._watcher.updated(line, total * trainer.steps_per_update)
-
-            if made + 1 == total or time.monotonic() - saved >= settings.run.checkpoint_seconds:
-                self._save(runs, state, Position(made + 1, steps, seconds, trainer.devices))
-                saved = time.monotonic()
-
-    def _begin(self, trainer: Trainer, runs: Sequence[Run], position: Position) -> TrainState:
+    def _first_state(self, source: Policy | None) -> TrainState:
         states = []
-        for run in runs:
-            policy = self._source or Policy.untrained(self._blueprint, run.settings.run.seed)
-            state = trainer.initial_state(policy)
-            if position.updates:
-                state = run.folder.restore(state)
-                self._watcher.note(f"Resuming {run.folder.path} at step {position.steps:,}.")
-            run.folder.begin(run.settings, position)
+        for each in self._recorders:
+            policy = source or Policy.untrained(self._job.blueprint, each.settings.run.seed)
+            state = self._trainer.initial_state(policy)
+            if self._start.updates:
+                state = each.folder.restore(state)
+                self._watcher.note(f"Resuming {each.folder.path} at step {self._start.steps:,}.")
             states.append(state)
-        if position.updates and position.devices != trainer.devices:
-            self._watcher.note(
-                f"The run had {position.devices} devices and now has {trainer.devices}, "
-                "so it will not match an unbroken run bit for bit."
-            )
-        if position.updates and not trainer.saves_simulators:
-            self._watcher.note(
-                "A host simulator's state cannot be saved, so its episodes start afresh and the "
-                "run will not match an unbroken one bit for bit."
-            )
+        if self._start.updates and (reason := self._why_inexact()):
+            self._watcher.note(f"{reason}, so the run will not match an unbroken one bit for bit.")
         return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
 
-    def _evaluate(self, run: Run, state: TrainState, index: int) -> dict[str, Any]:
+    def _why_inexact(self) -> str | None:
+        start, devices, seeds = self._start, self._trainer.devices, len(self._recorders)
+        if not self._trainer.saves_simulators:
+            return "A host simulator's state cannot be saved and its episodes start afresh"
+        if start.devices != devices:
+            return f"The device count has changed from {start.devices} to {devices}"
+        if start.seeds != seeds:
+            return f"The number of seeds that train together was {start.seeds} and is now {seeds}"
+        return None
+
+    def _advance(self, state: TrainState, made: int) -> tuple[TrainState, Report, float]:
+        """One update: the new state, its report, and its steps per second."""
+        settings, began = self._job.settings, time.perf_counter()
+        tuning = bool(settings.run.init_from)
+        rates = learning_rates(settings.learn, made, self._total, fine_tuning=tuning)
+        state, report = self._trainer.advance(state, made, rates)
+        report = jax.device_get(report)
+        rate = self._trainer.steps_per_update / (time.perf_counter() - began)
+        self._check_finite(made + 1, returns=report.tally, **report.metrics)
+        return state, report, rate
+
+    def _lines(
+        self, state: TrainState, made: int, report: Report | None = None, rate: float = 0.0
+    ) -> list[Line]:
+        """Each seed's line of metrics after `made` updates."""
+        count = self._job.settings.run.eval_count
+        evaluation_due = made * count // self._total > (made - 1) * count // self._total
+        lines = []
+        for index in range(len(self._recorders)):
+            line: Line = {}
+            if report is not None:
+                line["steps_per_second"] = round(rate)
+                slots = self._trainer.envs_per_task
+                line |= update_metrics(take(report, index), self._job.envs, slots)
+            if evaluation_due and self._evaluators:
+                line["eval"] = self._evaluate(state, index, made)
+            lines.append({"steps": self._steps(made), "seconds": self._seconds()} | line)
+        return lines
+
+    def _evaluate(self, state: TrainState, index: int, made: int) -> Line:
+        run = self._recorders[index].settings.run
         player = ActorPlayer(take(jax.device_get(state.learner.networks.actor), index))
-        settings = run.settings.run
-        results = [each(player, settings.eval_episodes, settings.seed) for each in self._evaluators]
-        return evaluation_metrics(settings.eval_tasks, results)
+        results = [each(player, run.eval_episodes, run.seed) for each in self._evaluators]
+        self._check_finite(made, evaluation=[each.returns for each in results])
+        return evaluation_metrics(run.eval_tasks, results)
 
-    def _save(self, runs: Sequence[Run], state: TrainState, position: Position) -> None:
+    def _log(self, lines_by_update: Sequence[Sequence[Line]]) -> None:
+        for lines in lines_by_update:
+            for recorder, line in zip(self._recorders, lines, strict=True):
+                recorder.log(line)
+
+    def _save(self, state: TrainState, made: int) -> None:
         state = jax.device_get(state)
-        for index, run in enumerate(runs):
+        # An update's losses are from before its last step, so they do not vouch for its weights.
+        self._check_finite(made, weights=state.learner)
+        devices, seeds = self._trainer.devices, len(self._recorders)
+        position = Position(made, self._steps(made), self._seconds(), devices, seeds)
+        for index, recorder in enumerate(self._recorders):
             own = take(state, index)
-            policy = Policy(self._blueprint, own.learner.networks, own.learner.normaliser)
-            run.folder.save(policy, own, position)
+            policy = Policy(self._job.blueprint, own.learner.networks, own.learner.normaliser)
+            recorder.save(policy, own, position)
 
+    def _check_finite(self, made: int, **trees: Any) -> None:
+        if broken := [
+            name
+            for name, tree in trees.items()
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+        ]:
+            raise TrainingError(
+                f"At step {self._steps(made):,}, these are not finite: {', '.join(broken)}. "
+                "Nothing since the last checkpoint was saved, and it is intact. Check the task's "
+                "rewards and rows, or start a run with a lower learning_rate."
+            )
 
-def _check_finite(report: Any, steps: int) -> None:
-    broken = [name for name, value in report.metrics.items() if not np.isfinite(value).all()]
-    if broken:
-        raise TrainingError(
-            f"At step {steps:,}, these are not finite: {', '.join(broken)}. The last checkpoint "
-            "is intact. Check the task's rewards and rows, or lower learning_rate."
-        )
+    def _steps(self, updates: int) -> int:
+        return updates * self._trainer.steps_per_update
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._clock_zero, 3)

@@ -21,7 +21,7 @@ def update_metrics(report: Report, envs: dict[str, Env[Any]], slots: int) -> dic
         line["train"][task] = {
             "episodes": round(ended * slots),
             "return_mean": _rounded(returns / ended) if ended else None,
-            "win_rate": _rounded(wins / ended) if ended and env.has_wins else None,
+            "win_rate": _rounded(wins / ended) if ended and (env.has_wins or wins) else None,
         }
     return line
 

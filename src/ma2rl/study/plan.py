@@ -1,6 +1,5 @@
 """A study file, expanded into one run for each algorithm, experiment and seed."""
 
-import dataclasses
 import graphlib
 import hashlib
 import json
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ma2rl.errors import InputError, unknown
-from ma2rl.run.config import PathLike, check_format, complete, located, read_toml, resolve
+from ma2rl.run.config import PathLike, check_format, complete, located, read_toml, resolve, with_run
 from ma2rl.settings import FIELDS, RunSettings, Settings, checked
 
 STUDY_FORMAT = 1
@@ -45,18 +44,18 @@ class PlannedRun:
     @property
     def folder(self) -> Path:
         """Relative to the study's folder, which can therefore move."""
-        return self._folder_of(self.experiment)
+        return _folder(self.algo, self.experiment, self.seed)
 
     @property
     def source_folder(self) -> Path | None:
-        return self._folder_of(self.init_from) if self.init_from else None
-
-    def _folder_of(self, experiment: str) -> Path:
-        return Path(_folder_name(self.algo), _folder_name(experiment), f"seed-{self.seed}")
+        return _folder(self.algo, self.init_from, self.seed) if self.init_from else None
 
 
-def read_study(path: PathLike) -> list[PlannedRun]:
-    """The runs of a study file, in the order in which it lists their experiments."""
+def read_study(path: PathLike, out: Path | None = None) -> list[PlannedRun]:
+    """The runs of a study file, in the order in which it lists their experiments.
+
+    Given the study's folder, `out`, the fine-tunes that have started there need no source.
+    """
     values = read_toml(path, STUDY_FORMAT)
     with located(path):
         tables = values.pop("experiment", None)
@@ -71,7 +70,7 @@ def read_study(path: PathLike) -> list[PlannedRun]:
         for name in _sources_first(merged):
             sources = runs.get(merged[name].get("init_from", ""))
             with located(f"the experiment {name!r}"):
-                runs[name] = list(_expand(name, shared, experiments[name], sources))
+                runs[name] = list(_expand(name, shared, experiments[name], sources, out))
     return [run for name in experiments for run in runs[name]]
 
 
@@ -151,7 +150,11 @@ def _sources_first(experiments: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
 
 def _expand(
-    name: str, shared: Mapping[str, Any], own: Mapping[str, Any], sources: list[PlannedRun] | None
+    name: str,
+    shared: Mapping[str, Any],
+    own: Mapping[str, Any],
+    sources: list[PlannedRun] | None,
+    out: Path | None,
 ) -> Iterator[PlannedRun]:
     values = {**shared, **own}
     algos, seeds = values.pop("algos"), values.pop("seeds")
@@ -166,11 +169,16 @@ def _expand(
             chosen = {key: value for key, value in values.items() if key in own or key not in model}
             settings = complete(chosen | {"algo": algo}, model)
         else:
-            settings = resolve(values | {"algo": algo})
+            settings = resolve(
+                values | {"algo": algo}, out=out and out / _folder(algo, name, seeds[0])
+            )
         scored = tuple(dict.fromkeys((*settings.run.tasks, *settings.run.eval_tasks)))
         for seed in seeds:
-            run = dataclasses.replace(settings.run, seed=seed, eval_tasks=scored)
-            yield PlannedRun(name, dataclasses.replace(settings, run=run), init_from)
+            yield PlannedRun(name, with_run(settings, seed=seed, eval_tasks=scored), init_from)
+
+
+def _folder(algo: str, experiment: str, seed: int) -> Path:
+    return Path(_folder_name(algo), _folder_name(experiment), f"seed-{seed}")
 
 
 def _folder_name(name: str) -> str:

@@ -1,0 +1,63 @@
+"""`ma2rl sweep`."""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from ma2rl.errors import InputError, TrainingError
+from ma2rl.settings import parse_count
+
+MAX_WORKERS = 4096
+Count = tyro.conf.arg(metavar="N")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Train every run of a study. The same command resumes it, and prints the finished runs."""
+
+    study: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="STUDY.toml")]
+    """The study file."""
+    out: Annotated[Path, tyro.conf.arg(metavar="DIR")]
+    """Gets a run folder for each algorithm, experiment and seed."""
+    workers: Annotated[str | None, Count] = None
+    """Most runs at once. Without it, as many as there are cores for."""
+    cpus: Annotated[str | None, Count] = None
+    """Cores for each run. Without it, the study's `devices`, which is 1 unless set."""
+    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS|local")] = None
+    """Run on the Ray cluster at HOST:PORT or auto, or start one on this machine."""
+    gpus: Annotated[float, tyro.conf.arg(metavar="X")] = 0.0
+    """GPUs that each run asks Ray for: a whole number, or a fraction to share one."""
+    retries: Annotated[str, Count] = "2"
+    """How often a run whose process or machine dies is started again."""
+
+    def run(self) -> None:
+        workers, cpus = (
+            None if value is None else parse_count(name, value, low=1, high=MAX_WORKERS)
+            for name, value in (("workers", self.workers), ("cpus", self.cpus))
+        )
+        retries = parse_count("retries", self.retries)
+        whole = math.isfinite(self.gpus) and self.gpus >= 0 and self.gpus.is_integer()
+        if not (whole or 0.01 <= self.gpus < 1):
+            raise InputError(f"gpus must be a whole number or from 0.01 to 1, not {self.gpus}.")
+        if self.gpus and not self.ray:
+            raise InputError("--gpus is a request to Ray. Add --ray local.")
+
+        from ma2rl.study.plan import read_study
+
+        out = self.out.expanduser()
+        runs = read_study(self.study, out)
+
+        from ma2rl.study.sweep import Resources, sweep
+
+        resources = Resources(self.ray, workers, cpus, self.gpus, retries)
+        failures = sweep(runs, out, resources, lambda message: print(message, file=sys.stderr))
+        for run in runs:
+            if run.folder not in failures:
+                print(out / run.folder)
+        if failures:
+            reasons = "".join(f"\n  {out / folder}: {why}" for folder, why in failures.items())
+            raise TrainingError(f"{len(failures)} of {len(runs)} runs did not finish.{reasons}")

@@ -1,0 +1,101 @@
+"""The memory that a run will take, estimated from shapes so that it can be refused in time."""
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ma2rl.errors import InputError
+from ma2rl.learn.groups import group_tasks
+from ma2rl.models import ActorCritic, Network
+from ma2rl.settings import Settings
+from ma2rl.types import Size, View
+
+GIB = 2**30
+# An update holds each table as an observation and as a successor, and one copy cut into chunks.
+TABLE_COPIES = 3
+# Weights, gradients and Adam's two moments, before and after an update.
+WEIGHT_COPIES = 8
+# A container's limit, under the second and the first version of control groups.
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_memory(
+    settings: Settings, networks: ActorCritic, sizes: Sequence[Size], features: int, seeds: int
+) -> None:
+    available = available_memory()
+    needed = seeds * memory_needed(settings, networks, sizes, features, exact=False)
+    if needed > available:  # Tracing the networks takes a moment, which a small run is spared.
+        needed = seeds * memory_needed(settings, networks, sizes, features, exact=True)
+    if needed > available:
+        learn, agents = settings.learn, max(size.agents for size in sizes)
+        raise InputError(
+            f"Training {agents:,} agents in {learn.envs:,} envs over a horizon of {learn.horizon:,}"
+            f"{f' for {seeds:,} seeds' if seeds > 1 else ''} needs about {needed / GIB:,.1f} GiB "
+            f"of memory, and there are {available / GIB:,.1f} GiB. Lower envs or horizon, raise "
+            "minibatches, or train a smaller team: its policy also plays larger ones."
+        )
+
+
+def memory_needed(
+    settings: Settings, networks: ActorCritic, sizes: Sequence[Size], features: int, *, exact: bool
+) -> int:
+    """Bytes for one seed. Unless `exact`, activations get a generous bound in place of a trace."""
+    learn, model = settings.learn, settings.model
+    total = WEIGHT_COPIES * _bytes(networks)
+    for group in group_tasks(sizes):
+        agents, rows, _ = group.size
+        steps = len(group.tasks) * learn.envs_per_task(len(sizes)) * learn.horizon * agents
+        if exact:
+            activations = sum(
+                _activations(network, group.size, features)
+                for network in (networks.actor, networks.critic)
+            )
+        else:
+            widest = max(model.hidden, model.width * model.heads, model.memory, model.latent)
+            activations = 4 * 64 * rows * (widest + rows * model.heads)
+        table = rows * (4 * features + 2)
+        total += steps * (TABLE_COPIES * table + activations // learn.minibatches)
+    return total
+
+
+def available_memory() -> float:
+    """Bytes on the accelerators if there are any, else of this machine or its container."""
+    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
+    if all(limits):
+        return sum(limits)
+    limits = [math.inf]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            limits.append(int(Path(path).read_bytes()))
+    return min(limits)
+
+
+def _activations(network: Network, size: Size, features: int) -> int:
+    """Bytes that one agent's step keeps for the backward pass."""
+
+    def kept(view: View) -> Any:
+        def scores(network: Network) -> Any:
+            memory, noise = network.blank_memory(size.rows), network.blank_noise(size.rows)
+            return jax.vmap(lambda view: network(view, memory, noise)[0].scores)(view)
+
+        return jax.vjp(scores, network)[1]
+
+    def for_batch(count: int) -> int:
+        mask = jax.ShapeDtypeStruct((count, size.rows), bool)
+        entities = jax.ShapeDtypeStruct((count, size.rows, features), np.float32)
+        targets = jax.ShapeDtypeStruct((count, size.targets), np.int32)
+        return _bytes(jax.eval_shape(kept, View(entities, mask, mask, targets)))  # type: ignore[arg-type]
+
+    return for_batch(2) - for_batch(1)  # The weights, which are kept once, cancel.
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,127 @@
+"""Running a study: check all of it, then keep a pool busy until every run has had its turn."""
+
+import collections
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from ma2rl import runtime
+from ma2rl.errors import InputError
+from ma2rl.policy.tensors import write_atomically
+from ma2rl.run.folder import locked
+from ma2rl.run.signals import deferred_stop
+from ma2rl.study.pending import PendingRun, find_pending
+from ma2rl.study.plan import PLAN_FILE, PlannedRun, plan_as_json
+from ma2rl.study.pools import LocalPool, Pool
+from ma2rl.study.ray_pool import RayPool
+from ma2rl.study.worker import POLL_SECONDS, Failure, Order
+
+Note = Callable[[str], None]
+Failures = dict[Path, str]
+"""Why each run that did not finish failed, by its folder within the study's."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    ray: str | None = None
+    """A cluster's address, or "local" to start one. Without it, runs are local processes."""
+    workers: int | None = None
+    cpus: int | None = None
+    gpus: float = 0.0
+    retries: int = 2
+
+
+def sweep(runs: Sequence[PlannedRun], out: Path, resources: Resources, note: Note) -> Failures:
+    """Finish every run that can be finished."""
+    # JAX would otherwise reserve most of a GPU for the first process, which is this one.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    out, here = out.absolute(), resources.ray in (None, "local")
+    pending = find_pending(runs, out, check_memory=here)
+    cpus = resources.cpus or max([1, *(each.settings.run.devices for each in pending)])
+    order = functools.partial(
+        Order,
+        plan=str(out / PLAN_FILE),
+        directory=str(Path.cwd()),
+        cpus=cpus,
+        # A local Ray cluster has a home of its own, and its runs get the real one back.
+        environment=dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home())) if here else {},
+    )
+
+    with contextlib.ExitStack() as stack:
+        pool = _open_pool(resources, cpus) if pending else LocalPool(1)
+        stack.callback(pool.close)
+        stack.enter_context(locked(out))
+        _store_plan(runs, out)
+        note(f"{len(runs) - len(pending):,} of {len(runs):,} runs are already finished.")
+
+        def submit(run: PendingRun) -> Future[Failure | None]:
+            return pool.submit(order(run.settings.values(), str(out / run.folder)))
+
+        return Schedule(pending, resources.retries, note).run(pool, submit)
+
+
+class Schedule:
+    """Starts each run once its source has finished, and again if its process is killed."""
+
+    def __init__(self, pending: Sequence[PendingRun], retries: int, note: Note) -> None:
+        self._retries, self._note, self._total = retries, note, len(pending)
+        self._ready = collections.deque(run for run in pending if run.waits_for is None)
+        self._waiting = collections.defaultdict(list)
+        for run in pending:
+            self._waiting[run.waits_for].append(run)
+        self._kills: collections.Counter[Path] = collections.Counter()
+        self._failures: Failures = {}
+        self._settled = 0
+
+    def run(self, pool: Pool, submit: Callable[[PendingRun], Future[Failure | None]]) -> Failures:
+        running: dict[Future[Failure | None], PendingRun] = {}
+        with deferred_stop() as stop_wanted:
+            while (self._ready or running) and not stop_wanted():
+                while self._ready and len(running) < pool.capacity:
+                    run = self._ready.popleft()
+                    running[submit(run)] = run
+                    self._note(f"Starting {run.folder}.")
+                for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
+                    if not stop_wanted():
+                        self._settle(running.pop(future), future.result())
+            if stop_wanted():
+                self._note("Stopping once each run has saved. The same command resumes them.")
+                pool.stop()
+                wait(running)
+        return self._failures
+
+    def _settle(self, run: PendingRun, failure: Failure | None) -> None:
+        if failure and failure.killed and self._kills[run.folder] < self._retries:
+            self._kills[run.folder] += 1
+            self._note(f"Lost {run.folder}, and will try it again. {failure.reason}")
+            self._ready.appendleft(run)
+            return
+        self._settled += 1
+        count = f"[{self._settled}/{self._total}]"
+        if failure is None:
+            self._note(f"{count} Finished {run.folder}.")
+            self._ready.extend(self._waiting[run.folder])
+            return
+        self._note(f"{count} Failed {run.folder}. {failure.reason}")
+        self._failures[run.folder] = failure.reason
+        for follower in self._waiting[run.folder]:
+            self._settle(follower, Failure(f"It fine-tunes {run.folder}, which did not finish."))
+
+
+def _open_pool(resources: Resources, cpus: int) -> Pool:
+    if resources.ray:
+        return RayPool(resources.ray, resources.workers, cpus, resources.gpus)
+    return LocalPool(resources.workers or max(1, runtime.usable_cores() // cpus))
+
+
+def _store_plan(runs: Sequence[PlannedRun], out: Path) -> None:
+    path, plan = out / PLAN_FILE, plan_as_json(list(runs)).encode()
+    try:
+        if not (path.exists() and path.read_bytes() == plan):
+            write_atomically(path, plan)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

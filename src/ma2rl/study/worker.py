@@ -1,0 +1,121 @@
+"""One run of a study, in a process of its own. Local sweeps and Ray tasks both start runs here."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ma2rl.errors import InputError, TrainingError
+from ma2rl.settings import Settings
+
+LOG_FILE = "log.txt"
+POLL_SECONDS = 0.2
+# How the thread pools of XLA and of NumPy's BLAS are sized.
+THREAD_VARIABLES = ("NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that another process, or another machine, needs to know. Paths are absolute."""
+
+    settings: dict[str, Any]
+    folder: str
+    plan: str
+    directory: str
+    """The sweep's working directory, from which tasks and outside policies are found."""
+    cpus: int
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    killed: bool = False
+    """The process or its machine died, so another try may do better."""
+
+
+def carry_out(
+    order: Order, cores: Sequence[int] = (), stop: threading.Event | None = None
+) -> Failure | None:
+    """Train in a child process, on `cores` if there are any, and wait for it."""
+    if not Path(order.plan).exists():
+        return Failure(f"This machine cannot see {order.plan}. Put --out on a shared file system.")
+    log = Path(order.folder) / LOG_FILE
+    stop = stop or threading.Event()
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        earlier = log.stat().st_size if log.exists() else 0
+        with log.open("ab") as output, _start(order, cores, output) as child:
+            # Ray cancels a task by raising KeyboardInterrupt in it.
+            with contextlib.suppress(KeyboardInterrupt):
+                while child.poll() is None and not stop.wait(POLL_SECONDS):
+                    pass
+            child.terminate()  # If it is still training, it saves and exits.
+            status = child.wait()
+        if status == 0:
+            return None
+        if status < 0 or status - 128 in (signal.SIGINT, signal.SIGTERM):
+            return Failure(f"Stopped by signal {abs(status) % 128}.", killed=True)
+        lines = log.read_bytes()[earlier:].decode(errors="replace").splitlines()
+        errors = [line for line in lines if line.startswith("error: ")]
+        return Failure(errors[-1].removeprefix("error: ") if errors else f"Exit status {status}.")
+    except OSError as error:
+        return Failure(f"Cannot train in {order.folder}: {error.strerror}.")
+
+
+def _start(order: Order, cores: Sequence[int], output: Any) -> "subprocess.Popen[bytes]":
+    # The same threads and devices wherever a run lands, and so the same sums in the same order.
+    threads = dict.fromkeys(THREAD_VARIABLES, str(order.cpus))
+    devices = {"JAX_NUM_CPU_DEVICES": str(order.settings["devices"] or order.cpus)}
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, *map(str, cores)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        cwd=order.directory if Path(order.directory).is_dir() else None,
+        env={**os.environ, **order.environment, **threads, **devices},
+    )
+    assert child.stdin
+    child.stdin.write(json.dumps(dataclasses.asdict(order)).encode() + b"\n")
+    return child
+
+
+def _main(cores: Sequence[int]) -> None:
+    if cores:  # Before JAX starts its threads, which inherit this.
+        os.sched_setaffinity(0, cores)
+    order = Order(**json.loads(sys.stdin.buffer.readline()))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+    from ma2rl.run.loop import train
+    from ma2rl.run.progress import progress_bar
+
+    settings = Settings.from_values(order.settings)
+    try:
+        with progress_bar() as watcher:
+            train(settings, {settings.run.seed: Path(order.folder)}, watcher)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (InputError, TrainingError) as error:
+        sys.exit(f"error: {error}")
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(f"error: {error!r}")
+
+
+def _die_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)  # At once: a new sweep may already be asking for this run's lock.
+
+
+if __name__ == "__main__":
+    _main([int(core) for core in sys.argv[1:]])
