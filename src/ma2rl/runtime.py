@@ -12,8 +12,17 @@ import jax
 import numpy as np
 from jaxtyping import UInt32
 
-# XLA's YNNPACK fusions suit large tensors. Ours are small, and run faster without them.
-CPU_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# Given to each program, so they touch no global state. docs/performance.md has their effects.
+CPU_COMPILER_OPTIONS = {
+    # YNNPACK multiplies matrices well. Its fusions suit larger tensors than ours.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Higher levels unroll short inner loops and then vectorise across them, which is slow to
+    # compile and slow to run.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    # Keeps the barriers of `kernels` in place until fusion is over.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 
 def usable_cores() -> int:
@@ -42,14 +51,19 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any] | None:
+def _compiler_options() -> dict[str, Any]:
+    """Those that this XLA accepts: they are not a stable interface, and none is essential."""
+
+    def accepted(options: dict[str, Any]) -> bool:
+        try:
+            jax.jit(jax.lax.optimization_barrier, compiler_options=options).lower(0.0).compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
     if jax.default_backend() != "cpu":
-        return None
-    try:
-        jax.jit(lambda: 0, compiler_options=CPU_COMPILER_OPTIONS).lower().compile()
-    except jax.errors.JaxRuntimeError:  # The option is experimental, and may go in a later XLA.
-        return None
-    return CPU_COMPILER_OPTIONS
+        return {}
+    return {name: value for name, value in CPU_COMPILER_OPTIONS.items() if accepted({name: value})}
 
 
 class Stream(enum.IntEnum):
@@ -71,4 +85,5 @@ def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.nda
 
 
 def as_key(data: UInt32[jax.Array, "*batch 2"]) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    # On a CPU every Threefry draw is a loop of its own, which doubles the cost of a SMAX rollout.
+    return jax.random.wrap_key_data(data, impl="philox4x32")

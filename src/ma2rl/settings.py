@@ -231,7 +231,7 @@ def _text(name: str, value: object) -> str:
 
 
 def _within(name: str, value: float, low: float, high: float) -> float:
-    if not (low <= value <= high and math.isfinite(value)):
+    if not (low <= value <= high and value != math.inf):
         allowed = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
         raise InputError(f"{name} must be {allowed}, not {value:,}.")
     return value

@@ -1,8 +1,9 @@
 """SMAX: JaxMARL's battles against its scripted enemy, with its standard rules."""
 
-import contextlib
 import io
 import re
+import sys
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -53,8 +54,7 @@ class Smax(Env[Any]):
         self.sight = check_option("sight", sight, 0, 100)
         allies, enemies, redrawn = parse_line_up(name)
         self.size = Size(len(allies), len(allies) + len(enemies), len(enemies))
-        with contextlib.redirect_stdout(io.StringIO()):  # JaxMARL prints as it loads.
-            smax = import_extra("jaxmarl.environments.smax", extra="smax", needed_for="SMAX")
+        smax = _import_quietly()
         types = jnp.asarray(np.array(allies + enemies, np.uint8))
         scenario = smax.Scenario(types, len(allies), len(enemies), redrawn, redrawn)
         self.game = smax.HeuristicEnemySMAX(scenario=scenario)
@@ -121,6 +121,16 @@ class Smax(Env[Any]):
             truncated=dones["__all__"] & allies_left & enemies_left,
             won=allies_left & ~enemies_left,
         )
+
+
+def _import_quietly() -> ModuleType:
+    """JaxMARL prints as it loads, after pointing both streams back at the process's own."""
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__")}
+    vars(sys).update(stdout=io.StringIO(), __stdout__=io.StringIO())
+    try:
+        return import_extra("jaxmarl.environments.smax", extra="smax", needed_for="SMAX")
+    finally:
+        vars(sys).update(streams)
 
 
 def parse_line_up(name: str) -> tuple[list[int], list[int], bool]:

@@ -29,8 +29,8 @@ class Batch(eqx.Module):
     advantage: Float[Array, "time chunk"]
     """Standardised within its task."""
     value: Float[Array, "time chunk"]
+    """As the critic gave it, so normalised."""
     value_target: Float[Array, "time chunk"]
-    """Normalised, like `value`."""
     weight: Float[Array, "time chunk agent"]
     """Zero for the dead. A step's weights sum to 1 on average, whatever the task's size."""
 

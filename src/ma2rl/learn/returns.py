@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ma2rl.kernels import for_cpu
 from ma2rl.models import Network
 from ma2rl.nn import masked_mean
 from ma2rl.trees import over, zero_where
@@ -22,7 +23,7 @@ def estimate_values(
     """
     batch_axes = rollout.outcome.reward.ndim - 1
     noise = critic.blank_noise(rollout.observation.visible.shape[-1])
-    every_agent = over(batch_axes + 1, lambda view, memory: critic(view, memory, noise))
+    every_agent = for_cpu(over(batch_axes + 1, lambda view, memory: critic(view, memory, noise)))
 
     def team_value(observation: Observation, memory: CriticMemory) -> tuple[Array, CriticMemory]:
         output, memory = every_agent(observation.unmasked(), memory)

@@ -10,6 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from ma2rl.kernels import for_cpu
 from ma2rl.learn.groups import Group, stack_group
 from ma2rl.learn.losses import Batch, Metrics, minibatch_loss
 from ma2rl.learn.returns import (
@@ -50,6 +51,8 @@ class Report(eqx.Module):
     metrics: Metrics
     tally: Tally
     """By task."""
+    stuck: Float[Array, ""]
+    """Above zero if a living agent had no legal action."""
 
 
 class Estimates(NamedTuple):
@@ -96,7 +99,7 @@ def update(
     normaliser = learner.normaliser.updated(mean, variance, settings.value_decay)
 
     batches = [
-        to_chunks(make_batch(*each, normaliser), settings.chunk)
+        to_chunks(make_batch(*each, learner.normaliser, normaliser), settings.chunk)
         for each in zip(stacked, estimates, strict=True)
     ]
     # A device's first environment lends it a key of its own.
@@ -105,8 +108,10 @@ def update(
     metrics["skill_use"] = _skill_use(stacked)
     task_order = jnp.argsort(jnp.array([task for group in groups for task in group.tasks]))
     tally = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1)[:, task_order].mean(0), *tallies)
+    seen = [each.observation for each in stacked]
+    stuck = jnp.stack([(o.alive & ~o.action_mask.any(-1)).any() for o in seen]).sum(dtype="float32")
     learner = Learner(learner.networks, learner.optimisers, normaliser)
-    return learner, next_carries, mean_over_devices(Report(metrics, tally))
+    return learner, next_carries, mean_over_devices(Report(metrics, tally, stuck))
 
 
 def _review(
@@ -123,7 +128,7 @@ def _review(
     return Carry(memory, earned), Estimates(memories, values, advantages), tally
 
 
-def make_batch(rollout: Rollout, estimates: Estimates, normaliser: Normaliser) -> Batch:
+def make_batch(rollout: Rollout, estimates: Estimates, old: Normaliser, new: Normaliser) -> Batch:
     """Weights and advantages are scaled task by task, so every task counts alike."""
 
     def task_mean(values: Float[Array, "time env task"]) -> Float[Array, " task"]:
@@ -139,8 +144,8 @@ def make_batch(rollout: Rollout, estimates: Estimates, normaliser: Normaliser) -
         critic_memory=estimates.critic_memory,
         done=rollout.outcome.done,
         advantage=centred / (deviation + 1e-5),
-        value=normaliser.normalise(estimates.value),
-        value_target=normaliser.normalise(estimates.value + advantage),
+        value=old.normalise(estimates.value),
+        value_target=new.normalise(estimates.value + advantage),
         weight=weight,
     )
 
@@ -189,7 +194,7 @@ def optimise(
     def step(state: tuple, inputs: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Metrics]:
         weights, optimisers = state
         networks = ActorCritic(rebuild_actor(weights[0]), rebuild_critic(weights[1]))
-        gradient, metrics = jax.grad(loss, has_aux=True)(networks, *inputs)
+        gradient, metrics = for_cpu(jax.grad(loss, has_aux=True))(networks, *inputs)
         gradients = jnp.split(mean_over_devices(ravel_pytree(gradient)[0]), [len(actor)])
         directions, optimisers = zip(
             *map(optimiser(settings).update, gradients, optimisers), strict=True

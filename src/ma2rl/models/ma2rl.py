@@ -118,7 +118,7 @@ class MA2RL(Network):
             filler = self.embed(decoded)
             if self.inferred_tag is not None:  # Lets attention tell a guess from a sighting.
                 filler += self.inferred_tag
-            rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
+            rows, mask = jnp.where(view.visible[:, None], rows, jnp.broadcast_to(filler, rows.shape)), view.present
             inferred = jnp.broadcast_to(decoded, view.entities.shape)
 
         own = self.embed(view.entities[0])

@@ -1,5 +1,7 @@
 """Distributions. They take their noise as an argument, so a draw can be replayed."""
 
+import math
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from ma2rl.nn.attention import MASKED_SCORE
 
-MAX_LOG_PRECISION = 6.0
-# The least precision of a product, which keeps the product of no Gaussians finite.
+# Without an upper bound, precisions overflow. The lower one also keeps an empty product finite.
+MAX_PRECISION = 400.0
 MIN_PRECISION = 1e-3
 
 
@@ -22,7 +24,8 @@ class Gaussian(eqx.Module):
     def from_output(output: Float[Array, "*row two_latent"]) -> "Gaussian":
         """Read a layer's output as means and log-precisions, which are softly bounded."""
         mean, unbounded = jnp.split(output, 2, axis=-1)
-        return Gaussian(mean, jnp.exp(MAX_LOG_PRECISION * jnp.tanh(unbounded / MAX_LOG_PRECISION)))
+        precision = MAX_PRECISION * jax.nn.sigmoid(unbounded - math.log(MAX_PRECISION))
+        return Gaussian(mean, precision + MIN_PRECISION)
 
     def sample(self, normal: Float[Array, "*draw latent"]) -> Float[Array, "*draw latent"]:
         return self.mean + normal * jax.lax.rsqrt(self.precision)

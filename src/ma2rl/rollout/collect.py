@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, Bool, PRNGKeyArray, UInt32
 
 from ma2rl.envs import Env
+from ma2rl.kernels import for_cpu
 from ma2rl.models import Network
 from ma2rl.rollout.acting import Dice, TeamMemory, act, blank_team_memory
 from ma2rl.runtime import as_key
@@ -51,4 +52,4 @@ def collect(
         shapes = jax.eval_shape(env.observe, key, slot.env_state)
         return keys[:, :4], jax.vmap(Dice.greedy(actor, shapes).rolled)(keys[:, 4])
 
-    return jax.lax.scan(jax.vmap(advance), slots, draw(slots, as_key(keys)))
+    return jax.lax.scan(for_cpu(jax.vmap(advance)), slots, draw(slots, as_key(keys)))
