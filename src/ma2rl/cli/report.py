@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+DEFAULT_RULE = "(default: nine tenths of the way from first to final score, from scratch)"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -17,16 +19,18 @@ class Report:
     metric: Literal["auto", "return"] = "auto"
     """With auto, a task that has wins is scored by its win rate, and any other by its return."""
     threshold: Annotated[
-        tuple[str, ...], tyro.conf.arg(metavar="[TASK=]SCORE...", help_behavior_hint="")
+        tuple[str, ...], tyro.conf.arg(metavar="[TASK=]SCORE...", help_behavior_hint=DEFAULT_RULE)
     ] = ()
-    """The score that fine-tuning must reach, as in 0.8 or spread:6=-400. Without it, nine tenths
-    of the way from the first score of the runs from scratch to their last."""
+    """The score that fine-tuning must reach, such as 80% or spread:6=-400."""
 
     def run(self) -> None:
-        from ma2rl.study.report import gather, write_report
+        from ma2rl.study.report.results import gather
 
         folder = self.folder.expanduser()
         results = gather(folder)
+
+        from ma2rl.study.report.files import write_report
+
         paths = write_report(
             folder, results, prefer_wins=self.metric == "auto", thresholds=self.threshold
         )

@@ -20,14 +20,16 @@ def compose(
     scored = [trial for trial in trials if trial.scored_algos]
     missing = tables.missing(results)
     final = tables.final_scores([trial for trial in scored if trial.role is not Role.ZERO_SHOT])
+    overall = list(_overall(scored, painter))
+    method = map(Paragraph, _method(trials, pooled=bool(overall)))
     sections: dict[str, Sequence[Block]] = {
         "Missing": [missing] if missing.rows else [],
         "Final scores": [final] if final.rows else [],
         "Learning curves": list(_curves(trials, painter)),
         "Zero-shot": list(_zero_shot(scored)),
         "Fine-tuning": [block for each in transfers for block in _fine_tuning(each, painter)],
-        "Overall": list(_overall(scored, painter)),
-        "Method": [tables.experiments(results), *map(Paragraph, _method(trials))],
+        "Overall": overall,
+        "Method": [tables.experiments(results), *method],
     }
     shown = [Section(name, blocks) for name, blocks in sections.items() if blocks]
     return Document(title, _summary(results, trials), shown)
@@ -109,7 +111,7 @@ def _overall(trials: Sequence[Trial], painter: Painter) -> Iterator[Block]:
         yield tables.pool(pool, caption)
 
 
-def _method(trials: Sequence[Trial]) -> Iterator[str]:
+def _method(trials: Sequence[Trial], *, pooled: bool) -> Iterator[str]:
     yield (
         "A greedy score is the mean over the episodes of one evaluation. A final score comes from "
         "a run's last evaluation, never from its best. Bold marks the highest score among "
@@ -128,9 +130,10 @@ def _method(trials: Sequence[Trial]) -> Iterator[str]:
         "for curves and probabilities). One seed gives no interval, and with fewer than about "
         "ten, intervals tend to be too narrow."
     )
-    yield (
-        "To pool tasks, win rates are taken as they are, and returns are scaled from 0 to 1 "
-        "between the lowest and the highest that any finished run had on that task, at any step. "
-        "The probability of improvement is the share of pairs of runs on one task in which the "
-        "first algorithm scores higher, with ties as a half, averaged over tasks."
-    )
+    if pooled:
+        yield (
+            "To pool tasks, win rates are taken as they are, and returns are scaled from 0 to 1 "
+            "between the lowest and the highest of any finished run on that task, at any step. "
+            "The probability of improvement is the share of pairs of runs on one task in which "
+            "the first algorithm scores higher, with ties as a half, averaged over tasks."
+        )

@@ -26,6 +26,7 @@ Look = dict[str, Any]
 
 PAGE_INCHES = 7.0
 MOST_COLUMNS = 4
+MOST_LEGEND_COLUMNS = 5
 MOST_MARKERS = 12
 STYLE = {
     "text.parse_math": False,  # A $ in a name stays a $.
@@ -152,7 +153,7 @@ class Painter:
 def _panels(figure: Figure, count: int, *, shared: bool = False) -> list[Axes]:
     rows = math.ceil(count / MOST_COLUMNS)
     columns = math.ceil(count / rows)
-    figure.set_size_inches(PAGE_INCHES if count > 1 else PAGE_INCHES / 2, 0.4 + 1.7 * rows)
+    figure.set_size_inches(PAGE_INCHES * (1 if count > 1 else 0.7), 0.4 + 1.8 * rows)
     panels = list(figure.subplots(rows, columns, sharey=shared, squeeze=False).flat)
     for axes in panels[count:]:
         axes.remove()
@@ -164,7 +165,7 @@ def _frame(axes: Axes, trial: Trial, title: str) -> None:
     grid = axes.get_subplotspec()
     assert grid is not None
     _, columns, index, _ = grid.get_geometry()
-    axes.set_title(textwrap.fill(title, max(100 // columns, 25), break_on_hyphens=False))
+    axes.set_title(textwrap.fill(title, 100 // max(columns, 2), break_on_hyphens=False))
     if index + columns >= len(axes.figure.axes):
         axes.set_xlabel("environment steps")
     if grid.is_first_col() or axes.figure.axes[index - 1].get_label() != trial.measure:
@@ -172,7 +173,7 @@ def _frame(axes: Axes, trial: Trial, title: str) -> None:
     axes.set_label(trial.measure)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(lambda steps, _: steps_text(steps))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     axes.update_datalim([(0, 0)], updatey=False)
     if trial.metric == "win_rate":
         axes.set_ylim(-0.03, 1.03)
@@ -201,6 +202,7 @@ def _legend(figure: Figure, looks: Mapping[str, Look], trials: Sequence[Trial]) 
     if any(entry.unfinished for trial in trials for entry in trial.entries.values()):
         looks = {**looks, "unfinished run": UNFINISHED | {"color": "#303030"}}
     handles = [Line2D([], [], **look) for look in looks.values()]
-    rows = math.ceil(len(looks) / (5 if figure.get_figwidth() == PAGE_INCHES else 2))
-    figure.set_figheight(figure.get_figheight() + 0.17 * (rows - 1))
-    figure.legend(handles, looks, loc="outside upper center", ncols=math.ceil(len(looks) / rows))
+    if len(figure.axes) == 1:
+        figure.legend(handles, looks, loc="outside right center")
+    else:
+        figure.legend(handles, looks, loc="outside upper center", ncols=MOST_LEGEND_COLUMNS)

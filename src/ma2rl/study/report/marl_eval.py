@@ -29,8 +29,7 @@ def _environment(trial: Trial) -> str:
 
 
 def _shape(trial: Trial) -> tuple[object, ...]:
-    metrics = trial.curves(*trial.entries)[0].metrics
-    return _environment(trial), frozenset(trial.scored_algos), *trial.shared_seeds, *metrics
+    return _environment(trial), frozenset(trial.scored_algos), *trial.shared_seeds, *trial.metrics
 
 
 def _tasks(trials: Sequence[Trial]) -> dict[str, Any]:
@@ -43,7 +42,9 @@ def _tasks(trials: Sequence[Trial]) -> dict[str, Any]:
             name += f" ({trial.experiment})"
         tasks[_unused(name, tasks)] = {
             algo: {
-                f"seed_{seed}": _evaluations(trial.entries[algo].finished[seed], points)
+                f"seed_{seed}": _evaluations(
+                    trial.entries[algo].finished[seed], trial.metrics, points
+                )
                 for seed in trial.shared_seeds
             }
             for algo in trial.scored_algos
@@ -51,11 +52,11 @@ def _tasks(trials: Sequence[Trial]) -> dict[str, Any]:
     return tasks
 
 
-def _evaluations(curve: Curve, points: int) -> dict[str, Any]:
+def _evaluations(curve: Curve, names: Sequence[str], points: int) -> dict[str, Any]:
     """A longer curve is thinned evenly, and keeps its end."""
 
     def metrics(index: int) -> dict[str, list[float]]:
-        return {name: [float(values[index])] for name, values in curve.metrics.items()}
+        return {name: [float(curve.metrics[name][index])] for name in names}
 
     kept = np.linspace(len(curve.steps) - 1, 0, points).round().astype(int)[::-1]
     steps = {

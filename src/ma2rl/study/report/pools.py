@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ma2rl.study.report.statistics import Estimate, iqm, probability_of_improvement
-from ma2rl.study.report.trials import Trial, grouped
+from ma2rl.study.report.trials import Role, Trial, grouped
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Pool:
 
 def make_pools(trials: Sequence[Trial]) -> list[Pool]:
     groups = grouped(
-        (trial for trial in trials if trial.shared_seeds),
+        (trial for trial in trials if trial.shared_seeds and trial.role is not Role.EVAL_ONLY),
         lambda trial: (trial.family, trial.role, trial.measure, frozenset(trial.scored_algos)),
     )
     pools = []

@@ -52,8 +52,7 @@ def gather(folder: Path) -> list[Result]:
     """From a study, a run, or a folder of `seed-N` runs."""
     if (folder / PLAN_FILE).is_file():
         return [_read_result(run, folder / run.folder) for run in read_plan(folder)]
-    configs = list(folder.glob(CONFIG_FILE)) or sorted(folder.glob(f"seed-*/{CONFIG_FILE}"))
-    paths = [config.parent for config in configs]
+    paths = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.glob("seed-*")))
     if not paths:
         problem = "holds no runs" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {problem}. Name the --out of `ma2rl sweep` or `ma2rl train`.")
@@ -70,6 +69,10 @@ def scored_tasks(run: PlannedRun) -> tuple[str, ...]:
 def is_sampled(run: PlannedRun, task: str) -> bool:
     """Whether the task was never evaluated, so that its training episodes must stand in."""
     return task not in run.settings.run.eval_tasks
+
+
+def _is_run(path: Path) -> bool:
+    return (path / CONFIG_FILE).is_file() and (path / METRICS_FILE).is_file()
 
 
 def _as_experiment(name: str, paths: Sequence[Path]) -> list[PlannedRun]:
@@ -108,20 +111,18 @@ def _read_curve(run: PlannedRun, task: str, lines: Sequence[dict[str, Any]]) -> 
     points = {steps: point for steps, point in points.items() if point["episodes"]}
     if not points:
         return None
-
-    def column(key: str) -> np.ndarray:
-        return np.array([float(point[key]) for point in points.values()])
-
-    metrics = {"return": column("return_mean")}
-    if all(point["win_rate"] is not None for point in points.values()):
-        metrics["win_rate"] = column("win_rate")
-    curve = Curve(np.array(list(points), int), column("episodes").astype(int), metrics)
-    return _in_windows(curve) if kind == "train" else curve
+    metrics = {"return": np.array([float(point["return_mean"]) for point in points.values()])}
+    wins = [point["win_rate"] for point in points.values()]
+    if any(rate is not None for rate in wins):  # A user's task may be silent until its first win.
+        metrics["win_rate"] = np.array([float(rate or 0) for rate in wins])
+    episodes = [point["episodes"] for point in points.values()]
+    curve = Curve(np.array(list(points), int), np.array(episodes, int), metrics)
+    return _in_windows(curve, lines[-1]["steps"]) if kind == "train" else curve
 
 
-def _in_windows(curve: Curve) -> Curve:
+def _in_windows(curve: Curve, total_steps: int) -> Curve:
     """One point for each window in which episodes ended, where every episode counts the same."""
-    window = (curve.steps * WINDOWS - 1) // curve.steps[-1]
+    window = (curve.steps * WINDOWS - 1) // total_steps
     _, starts, lengths = np.unique(window, return_index=True, return_counts=True)
     episodes = np.add.reduceat(curve.episodes, starts)
     metrics = {

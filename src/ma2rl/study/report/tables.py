@@ -33,7 +33,7 @@ def missing(results: Sequence[Result]) -> Table:
         for (experiment, algo, state), members in groups.items()
         if state
     ]
-    caption = "These runs count in no score, interval or band. Their curves so far are dotted."
+    caption = "These have no final score, and count in no interval or band. Any curve is dotted."
     return Table(caption, ("experiment", "algorithm", "seeds", "state"), rows, labels=4)
 
 
@@ -104,7 +104,7 @@ def transfer(transfer: Transfer, caption: str) -> Table:
     tuned, scratch = transfer.tuned, transfer.scratch
     sides = {"fine-tuned": tuned} | ({"scratch": scratch} if scratch else {})
     algos = list(tuned.entries)
-    columns = {"fine-tuned, at first": [_score(tuned, algo, first=True) for algo in algos]}
+    columns = {"fine-tuned, first score": [_score(tuned, algo, first=True) for algo in algos]}
     for side, trial in sides.items():
         budget = steps_text(trial.example.settings.run.steps)
         columns[f"{side}, after {budget}"] = [_score(trial, algo) for algo in algos]
@@ -113,7 +113,7 @@ def transfer(transfer: Transfer, caption: str) -> Table:
         for side, steps in zip(sides, needed, strict=True):
             columns[f"{side}, steps to threshold"] = list(map(_median_steps, steps))
         if scratch:
-            columns["speed-up"] = list(map(_speed_up, *needed))
+            columns["speedup"] = list(map(_speed_up, *needed))
     rows = list(zip(map(Cell, algos), *columns.values(), strict=True))
     return Table(caption, ("algorithm", *columns), rows, labels=1)
 
@@ -145,7 +145,7 @@ def _score(trial: Trial, algo: str, *, first: bool = False, mark_best: bool = Fa
     entry = trial.entries[algo]
     if len(entry.finished) < entry.planned:
         shortfall = f"{len(entry.finished)} of {entry.planned} seeds"
-        cell = dataclasses.replace(cell, detail=f"{cell.detail} {shortfall}".strip())
+        cell = dataclasses.replace(cell, detail=f"{cell.detail}\n{shortfall}".strip())
     return dataclasses.replace(cell, best=mark_best and bool(low < high == score.value))
 
 

@@ -24,14 +24,14 @@ class Role(enum.StrEnum):
     TRAINED = "trained"
     ZERO_SHOT = "zero-shot"
     FINE_TUNED = "fine-tuned"
-    HELD_OUT = "held-out"
-    """Only evaluated while fine-tuning. It is not zero-shot, as the source may have learnt it."""
+    EVAL_ONLY = "eval-only"
+    """Evaluated while fine-tuning on others. Not zero-shot, since the source may have learnt it."""
 
     @classmethod
     def of(cls, run: PlannedRun, task: str) -> "Role":
         trained = task in run.settings.run.tasks
         if source_of(run):
-            return cls.FINE_TUNED if trained else cls.HELD_OUT
+            return cls.FINE_TUNED if trained else cls.EVAL_ONLY
         return cls.TRAINED if trained else cls.ZERO_SHOT
 
 
@@ -52,7 +52,10 @@ class Trial:
     example: PlannedRun
     """Any of the experiment's runs, for what they all share."""
     task: str
+    metrics: Sequence[str]
+    """Those that every run has."""
     metric: str
+    """The one that tables and figures show."""
     entries: Mapping[str, Entry]
     """By algorithm."""
 
@@ -120,11 +123,11 @@ def make_trials(results: Sequence[Result], *, prefer_wins: bool) -> list[Trial]:
         by_algo = grouped(members, lambda result: result.run.algo)
         for task in scored_tasks(members[0].run):
             if curves := [result.curves[task] for result in members if task in result.curves]:
-                wins = prefer_wins and all("win_rate" in curve.metrics for curve in curves)
+                wins = all("win_rate" in curve.metrics for curve in curves)
+                metrics = ("return", "win_rate") if wins else ("return",)
+                metric = "win_rate" if wins and prefer_wins else "return"
                 entries = {algo: _entry(own, task) for algo, own in by_algo.items()}
-                trials.append(
-                    Trial(members[0].run, task, "win_rate" if wins else "return", entries)
-                )
+                trials.append(Trial(members[0].run, task, metrics, metric, entries))
     return trials
 
 
