@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ma2rl.api import evaluate, load, train
     from ma2rl.envs import Env
+    from ma2rl.envs.flat import EntityWrapper, Rows
     from ma2rl.errors import InputError, TrainingError
     from ma2rl.policy import Policy
     from ma2rl.rollout.evaluate import Score
     from ma2rl.types import Geometry, Layout, Observation, Outcome, Size
 
 __all__ = [
+    "EntityWrapper",
     "Env",
     "Geometry",
     "InputError",
@@ -22,6 +24,7 @@ __all__ = [
     "Observation",
     "Outcome",
     "Policy",
+    "Rows",
     "Score",
     "Size",
     "TrainingError",
@@ -33,6 +36,7 @@ __all__ = [
 _MODULES = {
     "api": ("evaluate", "load", "train"),
     "envs": ("Env",),
+    "envs.flat": ("EntityWrapper", "Rows"),
     "errors": ("InputError", "TrainingError"),
     "policy": ("Policy",),
     "rollout.evaluate": ("Score",),

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ma2rl import runtime
-from ma2rl.cli.progress import progress_bar
 from ma2rl.envs import Catalogue, TaskSource
 from ma2rl.errors import InputError
 from ma2rl.policy import Policy, load_policy
 from ma2rl.rollout.evaluate import Score
 from ma2rl.run import loop, scoring
 from ma2rl.run.config import resolve
+from ma2rl.run.progress import progress_bar
 from ma2rl.settings import MAX_EPISODES, MAX_SEED, RunSettings, checked, parse_count
 
 Tasks = TaskSource | Sequence[TaskSource]
@@ -68,7 +68,8 @@ def train(
             )
         if init_from is not None:
             settings["init_from"] = init_from
-        chosen, folder = resolve(settings, config), Path(out).expanduser()
+        folder = Path(out).expanduser()
+        chosen = resolve(settings, config, out=folder)
         watcher = stack.enter_context(progress_bar()) if progress else loop.Watcher()
         make_env = functools.partial(catalogue.make_env, run=chosen.run)
         loop.train(chosen, {chosen.run.seed: folder}, watcher, make_env)

@@ -1,11 +1,14 @@
 """`ma2rl eval`."""
 
+import contextlib
 import json
-from dataclasses import asdict, dataclass
-from typing import Annotated
+import sys
+from dataclasses import asdict, astuple, dataclass
+from typing import Annotated, Any
 
 import tyro
 
+from ma2rl.cli.simulators import SimulatorFlags
 from ma2rl.cli.tables import print_table
 from ma2rl.errors import InputError
 from ma2rl.settings import MAX_EPISODES, MAX_SEED, parse_count
@@ -16,31 +19,43 @@ class Eval:
     """Score a policy on tasks of any size."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a .safetensors file, or scripted:random, scripted:nearest, scripted:greedy."""
+    """A run folder, a .safetensors file, pretrained:NAME, or scripted:random|nearest|greedy."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TASK...")]
     """Tasks of the policy's family."""
+    simulators: SimulatorFlags
     episodes: Annotated[str, tyro.conf.arg(metavar="N")] = "256"
     """Episodes for each task."""
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """Every policy meets the same episodes under one seed."""
     sample: bool = False
     """Sample actions and latents, as in training, in place of acting greedily."""
+    inference: bool = False
+    """Also measure how far from the truth the policy puts hidden entities."""
     json: bool = False
     """Print a JSON list with an object for each task."""
 
     def run(self) -> None:
         episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
         seed = parse_count("seed", self.seed, high=MAX_SEED)
+        run = self.simulators.settings()
         if not self.tasks:
             raise InputError("Name a task to play, as in --tasks spread:3. See `ma2rl tasks`.")
 
         from ma2rl import runtime
+        from ma2rl.run.inference import measure_inference
         from ma2rl.run.scoring import score
 
         runtime.prepare()
-        scores = score(self.policy, self.tasks, episodes=episodes, seed=seed, sample=self.sample)
+        how: Any = {"episodes": episodes, "seed": seed, "sample": self.sample, "run": run}
+        with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
+            # First, so that a task without positions is refused at once.
+            inferences = measure_inference(self.policy, self.tasks, **how) if self.inference else []
+            scores = score(self.policy, self.tasks, **how)
         if self.json:
-            print(json.dumps([asdict(each) for each in scores], indent=2))
+            results = [asdict(each) for each in scores]
+            for result, inference in zip(results, inferences, strict=False):
+                result["inference"] = asdict(inference)
+            print(json.dumps(results, indent=2))
             return
         mode = "sampled" if self.sample else "greedy"
         rows = [
@@ -54,3 +69,11 @@ class Eval:
             for each in scores
         ]
         print_table(("task", "episodes", f"{mode} return", "± 95%", "wins"), rows, numeric=True)
+        if inferences:
+            print("\nMean distance from a guess to a hidden entity:")
+            errors = [
+                (task, f"{cases:,}", *("-" if each is None else f"{each:.3f}" for each in rest))
+                for task, (cases, *rest) in zip(self.tasks, map(astuple, inferences), strict=True)
+            ]
+            header = ("task", "cases", "inferred", "last seen", "mean position")
+            print_table(header, errors, numeric=True)

@@ -1,21 +1,25 @@
-"""Tasks by name: `family:name[,key=value...]`."""
+"""Tasks by name: `family:name[,key=value...]`, where a family may be a user's file or module."""
 
+import dataclasses
 import functools
 import importlib
-import inspect
+import itertools
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ma2rl.envs import factories
 from ma2rl.envs.base import Env, Family
+from ma2rl.envs.host import HostEnv
 from ma2rl.errors import InputError, unknown
 from ma2rl.settings import RunSettings
 
-__all__ = ["Catalogue", "Env", "Task", "TaskSource", "families", "make_env"]
+__all__ = ["AnyEnv", "Catalogue", "Env", "HostEnv", "Task", "TaskSource", "families", "make_env"]
 
-Factory = Callable[[], Any]
-TaskSource = str | Factory
+AnyEnv = Env[Any] | HostEnv
+TaskSource = str | factories.Factory
 DEFAULTS = RunSettings()
 
 
@@ -53,34 +57,57 @@ def families() -> dict[str, Family]:
     return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
 
 
+def make_env(text: str, run: RunSettings = DEFAULTS, *, strict: bool = True) -> AnyEnv:
+    """`run` says where a user's simulator is tried out. If `strict`, a breach there is an error."""
+    task = Task.parse(text)
+    if family := families().get(task.family):
+        factories.check_options(family.name, family.make, task.options, skip=1)
+        env: AnyEnv = family.make(task.name, **task.options)
+        return dataclasses.replace(env, task=text) if isinstance(env, HostEnv) else env
+    factory = factories.NamedFactory(_source(task), task.name, task.options)
+    return factories.open_factory(text, factory, run, strict=strict)
+
+
 class Catalogue:
-    """Tasks by name, and also those given as functions, for which it makes up names."""
+    """Tasks by name, and also tasks given as functions, for which it makes up names."""
 
     def __init__(self) -> None:
-        self._factories: dict[str, Factory] = {}
+        self._factories: dict[str, factories.Factory] = {}
 
     def names(self, tasks: TaskSource | Iterable[TaskSource]) -> list[str]:
-        several = isinstance(tasks, Iterable) and not isinstance(tasks, str)
-        return [self._name(task) for task in (tasks if several else [tasks])]
+        if isinstance(tasks, str) or not isinstance(tasks, Iterable):
+            tasks = [tasks]
+        return [task if isinstance(task, str) else self._register(task) for task in tasks]
 
-    def make_env(self, name: str, run: RunSettings = DEFAULTS) -> Env[Any]:
-        return make_env(name)
+    def make_env(self, name: str, run: RunSettings = DEFAULTS) -> AnyEnv:
+        if name in self._factories:
+            return factories.open_factory(name, self._factories[name], run)
+        return make_env(name, run)
 
-    def _name(self, task: object) -> str:
-        return task
+    def _register(self, factory: factories.Factory) -> str:
+        if not callable(factory):
+            raise InputError(
+                "A task is a name, or a function that makes an environment, such as "
+                f"`lambda: MyEnv(3)`. An object of type {type(factory).__name__} is neither."
+            )
+        stem = factories.function_name(factory)
+        names = itertools.chain([stem], (f"{stem} #{number}" for number in itertools.count(2)))
+        return next(n for n in names if self._factories.setdefault(n, factory) is factory)
 
 
-def make_env(text: str, run: RunSettings = DEFAULTS) -> Env[Any]:
-    task = Task.parse(text)
-    if task.family not in families():
-        raise unknown("task family", task.family, families())
-    make = families()[task.family].make
-    _, *known = inspect.signature(make).parameters
-    for key in task.options:
-        if key not in known:
-            raise unknown(f"{task.family} option", key, known)
-    env: Env[Any] = make(task.name, **task.options)
-    return env
+def _source(task: Task) -> Path | str:
+    """The file or the module that holds a user's factory."""
+    if task.family.endswith(".py"):
+        path = Path(task.family).expanduser().resolve()
+        if not path.is_file():
+            raise InputError(f"There is no file {path}, for the factory {task.name}.")
+        return path
+    if task.name.isidentifier() and factories.is_module(task.family):
+        return task.family
+    raise InputError(
+        f"{unknown('task family', task.family, families())} "
+        "A task of your own is file.py:factory, or module:factory with a module that Python finds."
+    )
 
 
 def _literal(text: str) -> bool | int | float | str:

@@ -10,6 +10,15 @@ from jaxtyping import Int
 from ma2rl.types import Layout, Observation, Outcome, Size
 
 
+@dataclass(frozen=True)
+class Breach:
+    """One way in which a simulator's answer breaks the contract."""
+
+    agent: str | None
+    problem: str
+    fix: str
+
+
 class Simulator(abc.ABC):
     """One live copy of a simulator. Its observations and outcomes hold NumPy arrays."""
 
@@ -23,6 +32,13 @@ class Simulator(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def agent_name(self, index: int) -> str:
+        return f"agent {index}"
+
+    def take_breaches(self) -> list[Breach]:
+        """Faults in its last answer that the arrays no longer show."""
+        return []
+
 
 @dataclass(frozen=True)
 class HostEnv:
@@ -32,3 +48,5 @@ class HostEnv:
     size: Size
     has_wins: bool
     start: Callable[[], Simulator]
+    task: str = "The task"
+    """Its name in messages, which `make_env` fills in."""

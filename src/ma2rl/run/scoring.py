@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from ma2rl.envs import DEFAULTS, Env, make_env
+from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, make_env
 from ma2rl.errors import InputError
 from ma2rl.policy import Policy, load_policy
 from ma2rl.rollout.acting import ActorPlayer, Player
 from ma2rl.rollout.evaluate import Evaluator, Score
+from ma2rl.rollout.host_evaluate import HostEvaluator
 from ma2rl.rollout.scripts import find_script
 from ma2rl.settings import RunSettings
 
@@ -23,8 +23,8 @@ def line_up(
     tasks: Sequence[str],
     *,
     sample: bool = False,
-    make_env: Callable[[str], Env[Any]] = make_env,
-) -> list[tuple[Env[Any], Player]]:
+    make_env: Callable[[str], AnyEnv] = make_env,
+) -> list[tuple[AnyEnv, Player]]:
     """Each task with a player that fits it. Every mistake is found before anything is played."""
     if not tasks:
         raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
@@ -38,8 +38,8 @@ def line_up(
     return [(env, ActorPlayer(policy.networks.actor, sample)) for env in envs]
 
 
-def make_evaluator(env: Env[Any], run: RunSettings) -> Evaluator:
-    return Evaluator(env)
+def make_evaluator(env: AnyEnv, run: RunSettings) -> Evaluator | HostEvaluator:
+    return HostEvaluator(env, run) if isinstance(env, HostEnv) else Evaluator(env)
 
 
 def score(
@@ -50,7 +50,7 @@ def score(
     seed: int,
     sample: bool,
     run: RunSettings = DEFAULTS,
-    make_env: Callable[[str, RunSettings], Env[Any]] = make_env,
+    make_env: Callable[[str, RunSettings], AnyEnv] = make_env,
 ) -> list[Score]:
     """`run` says only where host simulators step."""
     matches = line_up(source, tasks, sample=sample, make_env=lambda task: make_env(task, run))

@@ -1,6 +1,7 @@
 """The compiled programs of a run, and the state that they pass along."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,14 @@ import jax
 import numpy as np
 
 from ma2rl import runtime
-from ma2rl.envs import Env
+from ma2rl.envs import AnyEnv, HostEnv
+from ma2rl.envs.fleet import Fleet
 from ma2rl.learn.groups import group_tasks
 from ma2rl.learn.update import Carry, Learner, Report, initial_carry, initial_optimisers, update
 from ma2rl.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
 from ma2rl.policy import Policy
 from ma2rl.rollout.collect import Slot, collect, slot_shapes
+from ma2rl.rollout.host_collect import HostCollector
 from ma2rl.runtime import Stream
 from ma2rl.settings import LearnSettings, RunSettings
 from ma2rl.trees import host_zeros
@@ -28,8 +31,8 @@ class TrainState(eqx.Module):
     learner: Learner
     carries: tuple[Carry, ...]
     """By group."""
-    slots: tuple[Slot, ...]
-    """By task."""
+    slots: tuple[Slot | None, ...]
+    """By task. None for a host task, whose episodes cannot be saved."""
 
 
 class Trainer:
@@ -37,7 +40,7 @@ class Trainer:
 
     def __init__(
         self,
-        envs: Sequence[Env[Any]],
+        envs: Sequence[AnyEnv],
         settings: LearnSettings,
         seeds: Sequence[int],
         run: RunSettings,
@@ -47,11 +50,18 @@ class Trainer:
         self.envs_per_task = settings.envs_per_task(len(envs))
         self.steps_per_update = len(envs) * self.envs_per_task * settings.horizon
         self.devices = self._device_count(run.devices)
-        self.saves_simulators = True
+
+        hosted = [env for env in envs if isinstance(env, HostEnv)]
+        self.saves_simulators = not hosted
+        self._episodes_lost = bool(hosted)
+        self._fleet = Fleet(hosted, len(seeds) * self.envs_per_task, run)
+        places = itertools.count()
 
         placement = Placement(self.devices, len(seeds))
-        self._collectors = [
-            placement.program(
+        self._collectors: list[Any] = [
+            HostCollector(self._fleet, next(places), len(seeds), settings.horizon)
+            if isinstance(env, HostEnv)
+            else placement.program(
                 functools.partial(collect, env, settings.horizon),
                 inputs=(SHARED, BY_ENV, BY_ENV),
                 outputs=(BY_ENV, BY_TIME_AND_ENV),
@@ -76,27 +86,37 @@ class Trainer:
                 networks,
             )
         )
-        slots = tuple(host_zeros(slot_shapes(env, networks.actor), envs) for env in self._envs)
+        slots = tuple(
+            None if isinstance(env, HostEnv) else host_zeros(slot_shapes(env, networks.actor), envs)
+            for env in self._envs
+        )
         return TrainState(Learner(networks, optimisers, policy.normaliser), carries, slots)
 
     def compile(self, state: TrainState) -> None:
         """Compile each program while the next is traced. Afterwards none can compile again."""
         keys, actor = self._keys(Stream.UPDATE, 0), state.learner.networks.actor
         with ThreadPoolExecutor(runtime.usable_cores()) as pool:
-            collectors, rollouts = [], []
-            for collector, slots in zip(self._collectors, state.slots, strict=True):
-                lowered = collector.lower(actor, slots, keys)
-                collectors.append(pool.submit(lowered.compile))
+            compiling, rollouts = {}, []
+            for task, collector in enumerate(self._collectors):
+                if isinstance(collector, HostCollector):
+                    rollouts.append(collector.compile(actor))
+                    continue
+                lowered = collector.lower(actor, state.slots[task], keys)
+                compiling[task] = pool.submit(lowered.compile)
                 rollouts.append(lowered.out_info[1])
             rates = self._per_seed((0.0, 0.0))
             lowered = self._update.lower(state.learner, state.carries, rollouts, rates, keys)
             self._update = lowered.compile()
-            self._collectors = [collector.result() for collector in collectors]
+            for task, program in compiling.items():
+                self._collectors[task] = program.result()
 
     def advance(
         self, state: TrainState, updates: int, rates: tuple[float, float]
     ) -> tuple[TrainState, Report]:
         """Collect a rollout from every task, and learn from them. `updates` were made before."""
+        if self._episodes_lost:  # What a checkpoint carries is of episodes that no longer run.
+            state = TrainState(state.learner, *host_zeros((state.carries, state.slots)))
+            self._episodes_lost = False
         actor = state.learner.networks.actor
         slots, rollouts = zip(
             *(
@@ -113,6 +133,7 @@ class Trainer:
 
     def close(self) -> None:
         """Stop any simulators."""
+        self._fleet.close()
 
     def _keys(self, stream: Stream, *path: int) -> np.ndarray:
         count = self.envs_per_task

@@ -1,0 +1,24 @@
+"""The flags that say where host simulators run, for commands that do not train."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import tyro
+
+from ma2rl.settings import FIELDS, RunSettings, checked
+
+
+def _flag(name: str, metavar: str | None = None) -> object:
+    return tyro.conf.arg(help=FIELDS[name].metadata["help"], metavar=metavar)
+
+
+@dataclass(frozen=True)
+class SimulatorFlags:
+    """For PettingZoo and StarCraft II tasks."""
+
+    workers: Annotated[str, _flag("workers", "N")] = str(RunSettings.workers)
+    in_process: Annotated[bool, _flag("in_process")] = False
+    stall_seconds: Annotated[str, _flag("stall_seconds", "X")] = str(RunSettings.stall_seconds)
+
+    def settings(self) -> RunSettings:
+        return RunSettings(**checked(vars(self)))

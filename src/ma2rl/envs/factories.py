@@ -1,0 +1,164 @@
+"""The user's own tasks: `file.py:factory`, `module:factory`, or a function."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ma2rl.envs.base import Env
+from ma2rl.envs.contract import Inspected, Pulse, blaming
+from ma2rl.envs.host import HostEnv
+from ma2rl.envs.petting_zoo import PettingZoo, Shapes, find_shapes
+from ma2rl.envs.survey import play_randomly
+from ma2rl.envs.user_jax import CheckedEnv
+from ma2rl.envs.workers import isolated
+from ma2rl.errors import InputError, TrainingError, unknown
+from ma2rl.settings import RunSettings
+
+Factory = Callable[[], Any]
+
+TRIAL_STEPS = 500
+
+
+@dataclass(frozen=True)
+class NamedFactory:
+    """A factory that any process can find again. Nothing is imported until it is called."""
+
+    source: Path | str
+    """A file, or a module's name."""
+    name: str
+    options: Mapping[str, Any]
+
+    def __call__(self) -> Any:
+        source = self.source
+        module = _import_file(source) if isinstance(source, Path) else _import_module(source)
+        factory = getattr(module, self.name, None)
+        if not callable(factory):
+            own = (
+                name
+                for name, value in vars(module).items()
+                if callable(value) and getattr(value, "__module__", None) == module.__name__
+            )
+            raise InputError(f"In {source}: {unknown('factory', self.name, own)}")
+        check_options(self.name, factory, self.options)
+        return factory(**self.options)
+
+
+def check_options(
+    owner: str, function: Callable[..., Any], options: Mapping[str, Any], skip: int = 0
+) -> None:
+    """Refuse an option that `function` does not take after its first `skip` parameters."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+        known = [each.name for each in parameters]
+        for key in options:
+            if key not in known:
+                raise unknown(f"{owner} option", key, known)
+
+
+def is_module(name: str) -> bool:
+    """Whether `name` starts with a package that is installed, or is in the working folder."""
+    top = name.partition(".")[0]
+    if not all(part.isidentifier() for part in name.split(".")):
+        return False
+    return top in sys.modules or any(
+        (importlib.util.find_spec(top), Path(top).is_dir(), Path(f"{top}.py").is_file())
+    )
+
+
+def function_name(factory: Factory) -> str:
+    """A name for a run's files, with those of a partial's arguments that read the same each run."""
+    options: Mapping[Any, Any] = {}
+    if isinstance(factory, functools.partial):
+        factory, options = factory.func, dict(enumerate(factory.args)) | factory.keywords
+    named: Any = factory if hasattr(factory, "__name__") else type(factory)
+    plain = (f"{k}={v}" for k, v in options.items() if isinstance(v, int | float | str))
+    return ",".join([f"{named.__module__}:{named.__name__}", *plain])
+
+
+def open_factory(
+    task: str, factory: Factory, run: RunSettings, *, strict: bool = True
+) -> Env[Any] | HostEnv:
+    """Find out what a factory makes. A simulator is tried in a worker, as it may hang or exit."""
+    found = isolated(task, functools.partial(_try_out, task, factory, strict), run)
+    if found is None:
+        with contextlib.redirect_stdout(sys.stderr):
+            return CheckedEnv(task, _build(task, factory))
+    shapes, has_wins = found
+    start = functools.partial(_start, task, factory, shapes)
+    return HostEnv(shapes.layout, shapes.size, has_wins, start, task)
+
+
+def _start(task: str, factory: Factory, shapes: Shapes) -> PettingZoo:
+    return PettingZoo(task, factory(), shapes)
+
+
+def _try_out(task: str, factory: Factory, strict: bool, pulse: Pulse) -> tuple[Shapes, bool] | None:
+    """None for a JAX environment. Else one episode shows faults early, and whether it has wins."""
+    made = _build(task, factory)
+    if isinstance(made, Env):
+        return None
+    try:
+        pulse()
+        shapes = find_shapes(task, made)
+        simulator = PettingZoo(task, made, shapes)
+        env = HostEnv(shapes.layout, shapes.size, False, lambda: simulator, task)
+        inspected = Inspected(env, pulse, None if strict else lambda breach, step: None)
+        with contextlib.suppress(*() if strict else (InputError, TrainingError)):
+            for _ in play_randomly(inspected, 0, TRIAL_STEPS):
+                pass
+        return shapes, simulator.reports_wins
+    finally:
+        with contextlib.suppress(Exception):
+            made.close()
+
+
+def _build(task: str, factory: Factory) -> Any:
+    with blaming(task, "to build", InputError):
+        made = factory()
+    if hasattr(made, "agent_iter"):
+        raise InputError(
+            f"{task} makes a turn-based (AEC) environment. Return its parallel_env(), or convert "
+            "it with pettingzoo.utils.aec_to_parallel."
+        )
+    methods = (getattr(made, name, None) for name in ("reset", "step", "action_space"))
+    if not (isinstance(made, Env) or all(map(callable, methods))):
+        raise InputError(
+            f"{task} makes an object of type {type(made).__name__}. "
+            "A factory must return a PettingZoo ParallelEnv or a ma2rl.Env."
+        )
+    return made
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_also(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by its content too: two files may share a name, and one may be edited mid-session.
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    name = f"{path.stem.replace('.', '_')}_{digest}"
+    if name not in sys.modules:
+        _search_also(path.parent)  # It can import its neighbours, as under `python file.py`.
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search_also(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
