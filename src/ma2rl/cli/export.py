@@ -26,9 +26,11 @@ class Export:
 
         from ma2rl import runtime
         from ma2rl.policy import load_policy
-        from ma2rl.policy.onnx import to_onnx
+        from ma2rl.policy.onnx import check, to_onnx
 
         runtime.prepare()
-        content, difference = to_onnx(load_policy(self.policy))
+        policy = load_policy(self.policy)
+        content = to_onnx(policy)
+        difference = check(content, policy)
         write_output(out, content)
         print(f"{out}: {len(content) / 1000:,.0f} kB, within {difference:.1e} of the JAX policy")

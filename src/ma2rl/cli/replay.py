@@ -1,5 +1,7 @@
 """`ma2rl replay`."""
 
+import contextlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,7 @@ from typing import Annotated
 import tyro
 
 from ma2rl.cli.outputs import check_output, write_output
+from ma2rl.cli.simulators import SimulatorFlags
 from ma2rl.settings import MAX_SEED, parse_count
 
 
@@ -20,6 +23,7 @@ class Replay:
     """A task of the policy's family, such as spread:6,sight=0.8."""
     out: Annotated[Path, tyro.conf.arg(metavar="FILE.html|FILE.gif")]
     """A page that needs no network, or a GIF."""
+    simulators: SimulatorFlags
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """The episode is the first that `ma2rl eval` plays with this seed."""
     agent: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
@@ -30,6 +34,7 @@ class Replay:
     def run(self) -> None:
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         agent = parse_count("agent", self.agent)
+        run = self.simulators.settings()
         out = check_output(self.out, ".html", ".gif")
 
         from ma2rl import runtime
@@ -38,7 +43,10 @@ class Replay:
         from ma2rl.replay.recording import record
 
         runtime.prepare()
-        recording = record(self.policy, self.task, seed=seed, sample=self.sample, agent=agent)
+        with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
+            recording = record(
+                self.policy, self.task, seed=seed, sample=self.sample, agent=agent, run=run
+            )
         render = render_gif if out.suffix.lower() == ".gif" else render_page
         write_output(out, render(recording))
         ending = {None: "", True: ", won", False: ", not won"}[recording.won]

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ma2rl.errors import InputError
 
@@ -40,8 +40,8 @@ def lower(
     function: Callable[..., Sequence[jax.Array]],
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     outputs: Sequence[str],
-) -> GraphProto:
-    """The graph of `function`, which takes `inputs` as keywords and returns `outputs` in order."""
+) -> ModelProto:
+    """A model of `function`, which takes `inputs` as keywords and returns `outputs` in order."""
     traced = jax.make_jaxpr(lambda *arrays: function(**dict(zip(inputs, arrays, strict=True))))
     program = traced(*inputs.values())
     graph = _Graph(inputs)
@@ -53,13 +53,15 @@ def lower(
         if needed.intersection(node.output):
             needed.update(node.input)
             nodes.append(node)
-    return helper.make_graph(
+    pruned = helper.make_graph(
         nodes[::-1],
         "step",
         list(map(_declared, inputs, inputs.values())),
         list(map(_declared, outputs, program.out_avals)),
         [tensor for tensor in graph.constants.values() if tensor.name in needed],
     )
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model_gen_version(pruned, opset_imports=opsets, producer_name="ma2rl")
 
 
 def _declared(name: str, array: Any) -> ValueInfoProto:

@@ -22,22 +22,18 @@ TOLERANCE = 1e-4
 CHECK_STEPS = 8
 
 
-def to_onnx(policy: Policy) -> tuple[bytes, float]:
-    """The model's file, and its largest difference from JAX in a check that it has passed."""
-    onnx = import_extra("onnx", extra="onnx", needed_for="Export")
-    from ma2rl.policy.lowering import OPSET, lower
+def to_onnx(policy: Policy) -> bytes:
+    import_extra("onnx", extra="onnx", needed_for="Export")
+    from ma2rl.policy.lowering import lower
 
-    graph = lower(functools.partial(_step, policy.networks.actor), _inputs(policy), OUTPUTS)
-    model = onnx.helper.make_model_gen_version(
-        graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)], producer_name="ma2rl"
-    )
+    model = lower(functools.partial(_step, policy.networks.actor), _inputs(policy), OUTPUTS)
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(_metadata(policy)))
     content: bytes = model.SerializeToString()
-    return content, check(content, policy)
+    return content
 
 
 def check(content: bytes, policy: Policy) -> float:
-    """Run the model beside the JAX actor on random tables, and refuse it if they differ."""
+    """The model's largest difference from the JAX actor on random tables. Too much is an error."""
     onnxruntime = import_extra("onnxruntime", extra="onnx", needed_for="Export")
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     actor, blueprint = policy.networks.actor, policy.blueprint

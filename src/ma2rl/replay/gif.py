@@ -106,7 +106,7 @@ class _Frame:
         if (guesses := self._recording.guesses) is None:
             return
         arm = 6 * OVERSAMPLING
-        points = self._points(guesses[self._at][~self._recording.visible[self._at]])
+        points = self._points(guesses[self._at][self._recording.unseen[self._at]])
         for x, y in np.nan_to_num(points).clip(arm, self._side - arm):
             for rise in (arm, -arm):
                 pen.line((x - arm, y - rise, x + arm, y + rise), GUESS, 3 * OVERSAMPLING)

@@ -6,6 +6,9 @@ const MOST_BARS = 5;
 const WIDEST_GAZE = 40;
 const CROSS = "M-.6-.6 .6 .6M-.6 .6 .6-.6";
 
+const FRAME_FIELDS = "places kind exists visible unseen health sight target_rows".split(" ");
+const STEP_FIELDS = "actions probabilities attention guesses partners".split(" ");
+
 const byId = (id) => document.getElementById(id);
 const range = (count) => [...Array(count).keys()];
 const percent = (share) => `${Math.round(100 * share)}%`;
@@ -72,19 +75,13 @@ const toPicture = ([x, y]) => [
 
 /** An agent that is out has an empty table, so the world is drawn from a living agent's. */
 function currentView() {
-  const { frame, agent } = state;
-  const alive = episode.alive[frame][agent];
-  const acting = alive && frame < steps;
-  const viewer = alive ? agent : episode.alive[frame].indexOf(1);
-  const table = (name) => episode[name]?.[frame][viewer];
-  const working = (name) => (acting ? table(name) : undefined);
-  const view = {
-    alive,
-    viewer,
-    entities: rows.filter((row) => table("exists")?.[row]),
-    ...Object.fromEntries(["places", "kind", "visible", "health", "sight", "target_rows"].map((name) => [name, table(name)])),
-    ...Object.fromEntries(["actions", "probabilities", "attention", "guesses", "partners"].map((name) => [name, working(name)])),
-  };
+  const alive = episode.alive[state.frame][state.agent];
+  const frame = episode.alive.findLastIndex((team, at) => at <= state.frame && team.includes(1));
+  const viewer = alive ? state.agent : episode.alive[frame].indexOf(1);
+  const view = { alive, frame, viewer };
+  const names = alive && frame < steps ? [...FRAME_FIELDS, ...STEP_FIELDS] : FRAME_FIELDS;
+  for (const name of names) view[name] = episode[name]?.[frame][viewer];
+  view.entities = rows.filter((row) => view.exists[row]);
   view.hidden = view.entities.filter((row) => !view.visible[row]);
   return view;
 }
@@ -94,9 +91,9 @@ function agentInRow(view, row) {
   if (row === 0) return view.viewer;
   if (episode.egocentric) return undefined;
   return agents.find((agent) => {
-    const [own] = episode.places[state.frame][agent];
+    const [own] = episode.places[view.frame][agent];
     const here = distance(own, view.places[row]) < 3e-4 * episode.span;
-    return here && agent !== view.viewer && episode.alive[state.frame][agent];
+    return here && agent !== view.viewer && episode.alive[view.frame][agent];
   });
 }
 
@@ -109,7 +106,7 @@ function nameOf(view, row) {
 /** Where the agent's attention goes. Unseen rows that hold the same guess count as one. */
 function fociOf(view) {
   const foci = new Map();
-  for (const row of rows) {
+  for (const row of rows.filter((row) => view.visible[row] || view.unseen[row])) {
     const seen = view.visible[row];
     const place = seen ? view.places[row] : view.guesses?.[row];
     const key = seen ? row : String(place);
@@ -154,14 +151,18 @@ function drawGazes(view) {
       line("gaze", toPicture(view.places[0]), withinPicture(toPicture(place)), { "stroke-width": WIDEST_GAZE * share, "data-row": row }));
 }
 
+function drawMisses(view) {
+  return view.hidden.map((row) => {
+    const [guess, truth] = [view.guesses[row], view.places[view.partners[row]]].map(toPicture);
+    return line("miss", withinPicture(guess), truth);
+  });
+}
+
 function drawGuesses(view) {
-  const misses = view.hidden.map((row) =>
-    line("miss", withinPicture(toPicture(view.guesses[row])), toPicture(view.places[view.partners[row]])));
-  const crosses = fociOf(view).filter(({ seen }) => !seen).map(({ place }) => {
+  return fociOf(view).filter(({ seen }) => !seen).map(({ place }) => {
     const point = withinPicture(toPicture(place));
     return guessMark(point, Math.max(radius, 20), distance(point, toPicture(place)) ? "guess beyond" : "guess");
   });
-  return [...misses, ...crosses];
 }
 
 function drawScale() {
@@ -181,14 +182,15 @@ function drawWorld(view) {
   byId("world").replaceChildren(
     ...(view.alive ? drawSurroundings(view) : []),
     ...(view.attention ? drawGazes(view) : []),
+    ...(view.guesses ? drawMisses(view) : []),
     ...order.map((row) => drawEntity(view, row)),
     ...(view.guesses ? drawGuesses(view) : []),
     ...(target === undefined ? [] : [targetMark(toPicture(view.places[0]), toPicture(view.places[target]), radius, { "data-row": target })]),
     ...drawScale(),
   );
   byId("notice").hidden = Boolean(view.alive);
-  byId("notice").textContent = view.viewer < 0
-    ? "No agent is left to see the world."
+  byId("notice").textContent = view.frame < state.frame
+    ? `No agent is left. This is the world at step ${view.frame}.`
     : `Agent ${state.agent} is out. This is the world around agent ${view.viewer}.`;
 }
 
@@ -228,8 +230,8 @@ function drawAction(view) {
 function drawAttention(view) {
   const foci = view.attention ? fociOf(view).filter(({ share }) => share > 0) : [];
   const items = foci.sort((a, b) => b.share - a.share).slice(0, MOST_BARS).map(({ row, seen, place, count, share }) => {
-    const unseen = count > 1 ? `${count} unseen rows` : `unseen row ${row}`;
-    return { share, name: seen ? nameOf(view, row) : place ? `guess for ${unseen}` : unseen };
+    const unseen = `${place ? "its guess" : "blank"} (${count > 1 ? `${count} rows` : `row ${row}`})`;
+    return { share, name: seen ? nameOf(view, row) : unseen };
   });
   byId("attention").replaceChildren(...items.map(bar));
 }
@@ -272,8 +274,9 @@ function draw() {
 function drawLegend() {
   const [left, middle, right, size] = [[6, 20], [32, 20], [58, 20], 14];
   const anyTable = (test) => range(steps).some((frame) => agents.some((agent) => episode.alive[frame][agent] && test(frame, agent)));
-  const unseen = (frame, agent) => rows.filter((row) => !episode.visible[frame][agent][row]);
+  const unseen = (frame, agent) => rows.filter((row) => episode.unseen[frame][agent][row]);
   const hides = anyTable((frame, agent) => unseen(frame, agent).some((row) => episode.exists[frame][agent][row]));
+  const gone = anyTable((frame, agent) => unseen(frame, agent).some((row) => !episode.exists[frame][agent][row]));
   const guesses = episode.guesses && anyTable((frame, agent) => unseen(frame, agent).length);
   const several = guesses && anyTable((frame, agent) => new Set(unseen(frame, agent).map((row) => String(episode.guesses[frame][agent][row]))).size > 1);
   const others = new Set(episode.kind.flatMap((tables, frame) =>
@@ -290,8 +293,9 @@ function drawLegend() {
     [episode.sight, svg("g", {}, svg("rect", { width: 64, height: 40, fill: "var(--ground)" }), svg("circle", { class: "sight", cx: 32, cy: 20, r: 16 })),
       "How far it can see"],
     [hides, entityMark(own, "hidden", middle, size), "Hollow: hidden from it", "This is the true place, which the agent is not told. Solid marks are those that it sees."],
-    [guesses, guessMark(middle, 18), "Where it imagines what it cannot see",
+    [guesses, guessMark(middle, 18), "Where it puts the unseen",
       `${several ? "The policy's decoder fills each unseen row." : "The policy's decoder makes one guess, which stands for every unseen entity."} ` +
+      (gone ? "It cannot tell the hidden from those that are gone. " : "") +
       "A faint cross lies beyond the edge."],
     [guesses && hides, line("miss", left, right), "How wrong that is", "From a guess to the hidden entity's true place."],
     [episode.attention, line("gaze", left, right, { "stroke-width": 10 }), "Its attention", "Wider is more."],

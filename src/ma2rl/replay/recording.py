@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import softmax
 
-from ma2rl.envs import smax, spread
+from ma2rl.envs import DEFAULTS, make_env, smax, spread
 from ma2rl.errors import InputError
 from ma2rl.policy import load_policy
 from ma2rl.replay.kinds import Kind, find_kinds
-from ma2rl.rollout.trace import Trace, Tracer, geometry_of
-from ma2rl.run.inference import has_identity, hidden_rows, partners
+from ma2rl.rollout.trace import Trace, check_geometry, tracer
+from ma2rl.run.inference import hidden_rows, partners
 from ma2rl.run.scoring import SCRIPT_PREFIX, line_up
+from ma2rl.settings import RunSettings
 
 MARGIN = 0.1
 
@@ -48,6 +49,8 @@ class Recording:
     places: Float[np.ndarray, "frame agent row 2"]
     exists: Bool[np.ndarray, "frame agent row"]
     visible: Bool[np.ndarray, "frame agent row"]
+    unseen: Bool[np.ndarray, "frame agent row"]
+    """The hidden and the dead, which an agent cannot tell apart. Padding is neither."""
     alive: Bool[np.ndarray, "frame agent"]
     sight: Float[np.ndarray, "frame agent"] | None
     health: Float[np.ndarray, "frame agent row"] | None
@@ -59,24 +62,35 @@ class Recording:
     skills: Int[np.ndarray, "step agent"] | None = None
     attention: Float[np.ndarray, "step agent row"] | None = None
     guesses: Float[np.ndarray, "step agent row 2"] | None = None
-    """For every row that is not visible, dead or not: the agent cannot tell."""
+    """Those of unseen rows are what the policy acts on."""
     partners: Int[np.ndarray, "step agent row"] | None = None
     """The row of the hidden entity that a guess is held against."""
 
 
-def record(source: str, task: str, *, seed: int, sample: bool = False, agent: int = 0) -> Recording:
+def record(
+    source: str,
+    task: str,
+    *,
+    seed: int,
+    sample: bool = False,
+    agent: int = 0,
+    run: RunSettings = DEFAULTS,
+) -> Recording:
     """The first episode that `eval` plays with this seed."""
     policy = None if source.startswith(SCRIPT_PREFIX) else load_policy(source)
-    ((env, player),) = line_up(policy or source, [task], sample=sample)
-    geometry = geometry_of(env.layout)
+    ((env, player),) = line_up(
+        policy or source, [task], sample=sample, make_env=lambda task: make_env(task, run)
+    )
+    check_geometry(task, env.layout)
     if agent >= env.size.agents:
         raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
-    (trace,) = Tracer(env)(player, 1, seed)
+    (trace,) = tracer(env, player, run)(1, seed)
 
     observation, features, exists = trace.observation, env.layout.features, trace.exists
     entities = np.asarray(observation.entities)
     places = trace.places(entities)
     low, high = places[exists].min(0), places[exists].max(0)
+    won = bool(trace.outcome.won[-1])
     kinds, kind = find_kinds(features, entities, exists)
     return Recording(
         task=task,
@@ -86,8 +100,8 @@ def record(source: str, task: str, *, seed: int, sample: bool = False, agent: in
         sampled=sample,
         agent=agent,
         returns=np.cumsum([0, *trace.outcome.reward], dtype=np.float32),
-        won=bool(trace.outcome.won[-1]) if env.has_wins else None,
-        egocentric=geometry.position is None,
+        won=won if won or env.has_wins else None,
+        egocentric=not (env.layout.geometry and env.layout.geometry.position),
         centre=(low + high) / 2,
         span=float((high - low).max() or 1) / (1 - 2 * MARGIN),
         radius=min(0.028, 0.09 / math.sqrt(env.size.rows)),
@@ -96,17 +110,18 @@ def record(source: str, task: str, *, seed: int, sample: bool = False, agent: in
         places=places,
         exists=exists,
         visible=exists & np.asarray(observation.visible),
+        unseen=np.asarray(observation.present & ~observation.visible),
         alive=np.asarray(observation.alive),
         sight=_sight(env, entities[:, :, 0]),
         health=_shares(entities[..., features.index("health")]) if "health" in features else None,
         own_actions=env.layout.own_actions,
         target_rows=np.asarray(observation.target_rows),
         actions=trace.actions,
-        **_workings(trace, places, has_identity(player)),
+        **_workings(trace, places),
     )
 
 
-def _workings(trace: Trace, places: np.ndarray, identity: bool) -> dict[str, np.ndarray]:
+def _workings(trace: Trace, places: np.ndarray) -> dict[str, np.ndarray]:
     """What a network computed on the way to its actions."""
     if (output := trace.output) is None:
         return {}
@@ -118,7 +133,7 @@ def _workings(trace: Trace, places: np.ndarray, identity: bool) -> dict[str, np.
         workings["attention"] = output.attention
     if output.inferred is not None:
         workings["guesses"] = guesses = trace.places(output.inferred)
-        workings["partners"] = partners(guesses, places[:-1], hidden_rows(trace), identity)
+        workings["partners"] = partners(guesses, places[:-1], hidden_rows(trace))
     return workings
 
 

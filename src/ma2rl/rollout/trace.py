@@ -1,7 +1,8 @@
 """Evaluation's episodes, one at a time and kept whole, for looking at what a team did."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,20 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ma2rl import runtime
-from ma2rl.envs import Env
+from ma2rl.envs import AnyEnv, Env, HostEnv
 from ma2rl.errors import InputError
 from ma2rl.models import Output
 from ma2rl.rollout.acting import Player
 from ma2rl.rollout.evaluate import Step, episode_keys, play_step, start_episode
-from ma2rl.trees import take
-from ma2rl.types import Geometry, Layout, Observation, Outcome
+from ma2rl.rollout.host_evaluate import host_steps
+from ma2rl.settings import RunSettings
+from ma2rl.types import Layout, Observation, Outcome
 
 # Steps × agents × rows of one episode, which bounds the memory taken.
 MAX_TRACED_ROWS = 1_000_000
+
+# Episodes one after another: each step, and the state that it led to.
+Steps = Generator[tuple[Step, Observation], None, None]
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Trace:
 
     def places(self, rows: Any) -> Float[np.ndarray, "time agent row 2"]:
         """Where rows of the first steps lie: in the world if the layout tells, else as offsets."""
-        geometry = geometry_of(self.layout)
+        geometry = self.layout.geometry
+        assert geometry is not None, "see check_geometry"
         places = np.asarray(rows[..., self.layout.columns(geometry.offset)] / geometry.offset_scale)
         if geometry.position is None:
             return places
@@ -50,47 +56,66 @@ class Trace:
         return np.asarray(places + own / geometry.position_scale)
 
 
-def geometry_of(layout: Layout) -> Geometry:
+def check_geometry(task: str, layout: Layout) -> None:
     if layout.geometry is None:
         raise InputError(
-            f"The {layout.family} tasks do not say which columns hold positions, "
-            "so there is nowhere to place their entities. See docs/replay.md."
+            f"{task} does not say which columns hold positions. Name them, as in "
+            'metadata["geometry"] = {"offset": ["dx", "dy"]}, or in the `Layout` of a JAX task.'
         )
-    return layout.geometry
 
 
-class Tracer:
-    """Plays the episodes that `Evaluator` plays under the same seed."""
+def tracer(env: AnyEnv, player: Player, run: RunSettings) -> Callable[[int, int], Iterator[Trace]]:
+    """A function of a count and a seed, which plays the episodes that evaluation would."""
+    _check_room(env, frames=2)
+    if isinstance(env, HostEnv):
+        play: Callable[[int, int], Steps] = functools.partial(host_steps, env, player, run=run)
+    else:
+        play = _compiled_steps(env, jax.device_put(player))
 
-    def __init__(self, env: Env[Any]) -> None:
-        self._env = env
-        self._start = runtime.jit(
-            lambda player, key: start_episode(env, player, runtime.as_key(key))
-        )
-        self._step = runtime.jit(functools.partial(play_step, env))
+    def traces(episodes: int, seed: int) -> Iterator[Trace]:
+        steps = []
+        with contextlib.closing(play(episodes, seed)) as stream:
+            for step, successor in stream:
+                steps.append(step)
+                _check_room(env, frames=len(steps) + 1)
+                if step.outcome.done:
+                    yield _joined(env, steps, successor)
+                    steps = []
 
-    def __call__(self, player: Player, episodes: int, seed: int) -> Iterator[Trace]:
-        player = jax.device_put(player)
+    return traces
+
+
+def _compiled_steps(env: Env[Any], player: Player) -> Callable[[int, int], Steps]:
+    start = runtime.jit(lambda player, key: start_episode(env, player, runtime.as_key(key)))
+    advance = runtime.jit(functools.partial(play_step, env))
+
+    def play(episodes: int, seed: int) -> Steps:
         for key in episode_keys(seed, episodes):
-            yield self._trace(player, key)
+            episode, step = advance(player, start(player, key))
+            done = False
+            while not done:
+                done = bool(episode.done)
+                # Past the end, a step serves only to observe the final state.
+                episode, following = advance(player, episode)
+                yield jax.device_get((step, following.observation))
+                step = following
 
-    def _trace(self, player: Player, key: np.ndarray) -> Trace:
-        steps: list[Step] = []
-        self._check_room(2)
-        episode = self._start(player, key)
-        while len(steps) < 2 or not steps[-2].outcome.done:  # One more, for the final state.
-            self._check_room(len(steps) + 1)
-            episode, step = self._step(player, episode)
-            steps.append(jax.device_get(step))
-        whole = jax.tree.map(lambda *leaves: np.stack(leaves), *steps)
-        played = take(whole, slice(-1))
-        layout = self._env.layout
-        return Trace(layout, whole.observation, played.actions, played.output, played.outcome)
+    return play
 
-    def _check_room(self, steps: int) -> None:
-        agents, rows, _ = self._env.size
-        if steps * agents * rows > MAX_TRACED_ROWS:
-            raise InputError(
-                f"{steps:,} steps of {agents:,} agents with {rows:,} rows each are more than the "
-                f"{MAX_TRACED_ROWS:,} rows that can be kept of one episode. Try a smaller task."
-            )
+
+def _joined(env: AnyEnv, steps: list[Step], final: Observation) -> Trace:
+    def stacked(*trees: Any) -> Any:
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+    observation = stacked(*(step.observation for step in steps), final)
+    rest = stacked(*((step.actions, step.output, step.outcome) for step in steps))
+    return Trace(env.layout, observation, *rest)
+
+
+def _check_room(env: AnyEnv, frames: int) -> None:
+    agents, rows, _ = env.size
+    if frames * agents * rows > MAX_TRACED_ROWS:
+        raise InputError(
+            f"{frames:,} steps of {agents:,} agents with {rows:,} rows each are more than the "
+            f"{MAX_TRACED_ROWS:,} rows that can be kept of one episode. Try a smaller task."
+        )

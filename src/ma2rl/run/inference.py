@@ -8,8 +8,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
 from ma2rl.envs import DEFAULTS, make_env
-from ma2rl.rollout.acting import ActorPlayer, Player
-from ma2rl.rollout.trace import Trace, Tracer, geometry_of
+from ma2rl.rollout.trace import Trace, check_geometry, tracer
 from ma2rl.run.scoring import PolicySource, line_up
 from ma2rl.settings import RunSettings
 
@@ -43,19 +42,14 @@ def measure_inference(
 ) -> list[Inference]:
     """One result for each task, over the episodes that `score` plays."""
     matches = line_up(source, tasks, sample=sample, make_env=lambda task: make_env(task, run))
-    for env, _ in matches:
-        geometry_of(env.layout)
+    for task, (env, _) in zip(tasks, matches, strict=True):
+        check_geometry(task, env.layout)
     results = []
     for env, player in matches:
-        tracer = Tracer(env)
-        mean = mean_hidden_place(tracer(player, min(episodes, EPISODES_FOR_MEAN), seed))
-        results.append(inference_errors(tracer(player, episodes, seed), mean, has_identity(player)))
+        play = tracer(env, player, run)
+        mean = mean_hidden_place(play(min(episodes, EPISODES_FOR_MEAN), seed))
+        results.append(inference_errors(play(episodes, seed), mean))
     return results
-
-
-def has_identity(player: Player) -> bool:
-    """Whether the row that the player infers is meant for the entity in that row."""
-    return isinstance(player, ActorPlayer) and getattr(player.actor, "infers_identity", False)
 
 
 def hidden_rows(trace: Trace) -> Bool[np.ndarray, "time agent row"]:
@@ -68,10 +62,8 @@ def mean_hidden_place(traces: Iterable[Trace]) -> Float[np.ndarray, " 2"]:
     return places.mean(0, dtype=float) if len(places) else np.zeros(2)
 
 
-def inference_errors(
-    traces: Iterable[Trace], mean: Float[np.ndarray, " 2"], identity: bool
-) -> Inference:
-    """Without `identity`, the references are matched by assignment too, so that it is fair."""
+def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> Inference:
+    """The references are matched by assignment too, so that all three guesses meet one test."""
     cases, totals = 0, dict[str, float]()
     for trace in traces:
         truth, hidden = _true_places(trace), hidden_rows(trace)
@@ -83,7 +75,7 @@ def inference_errors(
             guesses["inferred"] = trace.places(trace.output.inferred)
         cases += int(hidden.sum())
         for name, guess in guesses.items():
-            rows = partners(guess, truth, hidden, identity)
+            rows = partners(guess, truth, hidden)
             misses = guess - np.take_along_axis(truth, rows[..., None], axis=2)
             totals[name] = totals.get(name, 0) + float(np.hypot(*misses[hidden].T).sum())
     means = {name: total / cases for name, total in totals.items() if cases}
@@ -91,15 +83,17 @@ def inference_errors(
 
 
 def partners(
-    guess: Places, truth: Places, hidden: Bool[np.ndarray, "time agent row"], identity: bool
+    guess: Places, truth: Places, hidden: Bool[np.ndarray, "time agent row"]
 ) -> Int[np.ndarray, "time agent row"]:
-    """The entity that each guess is held against: its own row's, or the best pairing's."""
+    """The hidden entity that each guess is held against, in the pairing of least total distance.
+
+    An inferred row has no identity: nothing ties it to the entity whose place it takes.
+    """
     rows = np.broadcast_to(np.arange(hidden.shape[-1]), hidden.shape).copy()
-    if not identity:
-        for at in map(tuple, np.argwhere(hidden.sum(-1) > 1)):
-            among = np.flatnonzero(hidden[at])
-            distances = np.linalg.norm(guess[at][among, None] - truth[at][among], axis=-1)
-            rows[at][among] = among[linear_sum_assignment(distances)[1]]
+    for at in map(tuple, np.argwhere(hidden.sum(-1) > 1)):
+        among = np.flatnonzero(hidden[at])
+        distances = np.linalg.norm(guess[at][among, None] - truth[at][among], axis=-1)
+        rows[at][among] = among[linear_sum_assignment(np.nan_to_num(distances))[1]]
     return rows
 
 

@@ -1,0 +1,252 @@
+"""Replays: what a browser draws, against the episode played apart, and the files themselves."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from browser import open_page
+from helpers import command
+from numpy.testing import assert_allclose
+from PIL import Image, ImageColor
+from scipy.special import softmax
+from skirmish import quick_jit, settings_for, shaken
+
+from ma2rl import runtime
+from ma2rl.envs import make_env, spread
+from ma2rl.policy import Blueprint, Policy
+from ma2rl.replay.kinds import COLOURS, find_kinds
+from ma2rl.replay.page import render_page
+from ma2rl.replay.recording import record
+from ma2rl.rollout.evaluate import episode_keys, play_step, start_episode
+from ma2rl.run.scoring import line_up
+
+SIGHT, SEED = 0.8, 3
+TASK = f"spread:3,sight={SIGHT}"
+WAREHOUSE = f"{Path(__file__).parents[1] / 'examples' / 'warehouse.py'}:make"
+
+
+@pytest.fixture(scope="module")
+def policy_for(tmp_path_factory):
+    @functools.cache
+    def make(task, algo="ma2rl"):
+        env = make_env(task)
+        policy = Policy.untrained(
+            Blueprint(algo, settings_for(algo, "default").model, env.layout, env.size)
+        )
+        policy = dataclasses.replace(policy, networks=shaken(policy.networks))
+        return str(policy.save(tmp_path_factory.mktemp("policy") / "p.safetensors"))
+
+    return make
+
+
+def replay(policy, task, out, *more):
+    assert command("replay", policy, "--task", task, "--out", out, "--seed", SEED, *more) == 0
+    return out
+
+
+@functools.cache
+def spread_episode(policy):
+    """The simulator's own states, and what the network computed, at each step."""
+    ((env, player),) = line_up(policy, [TASK])
+
+    def advance(episode, _):
+        following, step = play_step(env, player, episode)
+        return following, (episode.state, step)
+
+    def play(key):
+        return jax.lax.scan(advance, start_episode(env, player, runtime.as_key(key)), length=25)[1]
+
+    return quick_jit(play)(episode_keys(SEED, 1)[0])
+
+
+def go_to(page, frame, agent):
+    page.locator("#agents button").nth(agent).click()
+    page.locator("#scrubber").fill(str(frame))
+
+
+def marks(page, selector):
+    """Where the world's marks are, in the picture's units."""
+    script = """marks => marks.map(mark => mark.transform.baseVal[0].matrix).map(m => [m.e, m.f])"""
+    return np.reshape(page.eval_on_selector_all(f"#world {selector}", script), (-1, 2))
+
+
+def assert_same_points(actual, expected):
+    assert_allclose(*(points[np.argsort(points[:, 0])] for points in (actual, expected)), atol=0.5)
+
+
+def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path):
+    policy = policy_for(TASK)
+    states, steps = spread_episode(policy)
+    with open_page(replay(policy, TASK, tmp_path / "a.html")) as page:
+        for frame, agent in [(0, 0), (9, 2), (24, 1)]:
+            go_to(page, frame, agent)
+            own = states.positions[frame, agent]
+            others = np.vstack([np.delete(states.positions[frame], agent, 0), states.landmarks[0]])
+            hidden = np.linalg.norm(others - own, axis=1) > SIGHT
+            assert hidden.any()
+
+            # The sight circle gives the picture's origin and scale.
+            x, y, r = (float(page.get_attribute("#world .sight", k)) for k in ("cx", "cy", "r"))
+            origin, scale = np.array([x, y]), np.array([r, -r]) / SIGHT
+            drawn = origin + scale * (others - own)
+            assert_same_points(marks(page, ".entity.chosen"), origin[None])
+            assert_same_points(marks(page, ".entity.seen"), drawn[~hidden])
+            assert_same_points(marks(page, ".entity.hidden"), drawn[hidden])
+            for mate in range(3):
+                place = origin + scale * (states.positions[frame, mate] - own)
+                assert_same_points(marks(page, f"[data-agent='{mate}']"), place[None])
+
+            output = jax.tree.map(lambda leaf, at=(frame, agent): leaf[at], steps.output)
+            offsets = output.inferred[1:][hidden][:, spread.LAYOUT.columns(["dx", "dy"])]
+            offsets = np.unique(offsets, axis=0) / spread.OFFSET_SCALE
+            assert_same_points(marks(page, ".guess"), (origin + scale * offsets).clip(28, 972))
+            miss = np.linalg.norm(offsets - (others - own)[hidden], axis=1).mean()
+            assert f"by {miss:#.2g}." in page.text_content("#perception")
+
+            action = steps.actions[frame, agent]
+            name, share = page.locator("#action .taken span").all_text_contents()
+            assert name == spread.LAYOUT.own_actions[action]
+            assert float(share[:-1]) == pytest.approx(100 * softmax(output.scores)[action], abs=0.6)
+            assert page.text_content(".lane.taken") == f"skill {output.skill.argmax()}"
+            shares = page.locator("#attention span:last-child").all_text_contents()
+            attention = [
+                *output.attention[np.r_[True, ~hidden]],
+                output.attention[1:][hidden].sum(),
+            ]
+            expected = 100 * np.sort(attention)[::-1][: len(shares)]
+            assert_allclose([float(share[:-1]) for share in shares], expected, atol=0.8)
+
+        for key in ("Home", "ArrowRight", "ArrowRight", "ArrowLeft", "ArrowDown"):
+            page.keyboard.press(key)
+        assert page.text_content("#clock").startswith("step 1 of 25")
+        assert page.text_content("[aria-pressed=true]") == "2"
+        page.locator("#world [data-agent='0']").dispatch_event("pointerdown")
+        assert page.text_content("[aria-pressed=true]") == "0"
+
+        page.locator("#scrubber").fill("22")
+        page.keyboard.press("Space")
+        page.locator("#clock", has_text="step 25 of 25").wait_for()
+        assert page.text_content("#clock").endswith(f"{steps.outcome.reward.sum():.2f}")
+        assert page.text_content("#play") == "Play"
+
+
+def test_panels_that_a_player_lacks_are_left_out(policy_for, tmp_path):
+    expected = {
+        policy_for(TASK): {"#skill", "#attention", ".guess", "#action i"},
+        policy_for(TASK, "updet"): {"#attention", "#action i"},
+        policy_for(TASK, "mappo"): {"#action i"},
+        "scripted:greedy": set(),
+    }
+    for policy, shown in expected.items():
+        with open_page(replay(policy, TASK, tmp_path / "a.html")) as page:
+            page.wait_for_selector("#action .taken")
+            every = ("#skill", "#attention", ".guess", "#action i")
+            assert {each for each in every if page.locator(each).last.is_visible()} == shown
+
+
+@pytest.mark.parametrize(
+    ("task", "more"), [("spread:2,flicker=0.5", ["--sample"]), (WAREHOUSE, ["--in-process"])]
+)
+def test_its_return_is_that_of_eval(task, more, policy_for, tmp_path, capsys):
+    policy = policy_for(task)
+    words = ("--tasks", task, "--seed", SEED, "--episodes", 1, "--json", *more)
+    assert command("eval", policy, *words) == 0
+    (score,) = json.loads(capsys.readouterr().out)
+    assert score["return_mean"] != 0
+    with open_page(replay(policy, task, tmp_path / "a.html", *more)) as page:
+        page.wait_for_selector("#world .entity.chosen")
+        assert f"return {score['return_mean']:.2f}" in page.text_content("#summary")
+
+
+def test_a_large_battle_is_a_small_page_that_shows_targets_and_deaths(policy_for, tmp_path):
+    pytest.importorskip("jaxmarl")
+    task, out = "smax:27m_vs_30m", tmp_path / "a.html"
+    recording = record(policy_for(task), task, seed=SEED, sample=True)
+    out.write_bytes(render_page(recording))
+    # Even had it lasted to SMAX's limit of 100 steps.
+    assert out.stat().st_size * 100 / len(recording.actions) < 5_000_000
+    distances = np.linalg.norm(recording.places - recording.places[:, :, :1], axis=-1)
+    in_sight = recording.exists & (distances < recording.sight[..., None])
+    assert (in_sight == recording.visible).mean() > 0.9999
+
+    with open_page(out) as page:
+        frame, agent = np.argwhere(recording.actions >= 5)[0]
+        go_to(page, frame, agent)
+        enemy = 27 + recording.actions[frame, agent] - 5
+        assert page.get_attribute("#world .target", "data-row") == str(enemy)
+        assert page.text_content("#action .taken").startswith(f"on enemy (row {enemy})")
+
+        frame, agent = np.argwhere(~recording.alive)[0]
+        go_to(page, frame, agent)
+        assert page.inner_text("#notice").startswith(f"Agent {agent} is out")
+        assert page.locator("#world [data-agent]").count() == recording.alive[frame].sum()
+        page.keyboard.press("End")
+        assert page.locator("#world .entity").count() > 0
+
+
+def test_names_from_the_user_stay_text(policy_for, tmp_path):
+    name = "</script></title><b>$x & é</b>"
+    recording = record("scripted:greedy", TASK, seed=SEED)
+    kinds = [dataclasses.replace(kind, name=name) for kind in recording.kinds]
+    names = {"task": name, "player": name, "own_actions": (name,) * 5, "kinds": kinds}
+    (out := tmp_path / "a.html").write_bytes(render_page(dataclasses.replace(recording, **names)))
+    with open_page(out) as page:
+        for selector in ("#action .taken", "h1", "#summary", "#legend"):
+            assert name in page.text_content(selector)
+        assert page.locator("b").count() == 0
+
+
+def test_a_gif_has_each_step_with_the_agent_in_its_place(policy_for, tmp_path):
+    policy = policy_for(TASK)
+    states, _ = spread_episode(policy)
+    with Image.open(replay(policy, TASK, tmp_path / "a.gif", "--agent", 1)) as gif:
+        assert gif.n_frames == 26
+        centres = []
+        for frame in range(25):
+            gif.seek(frame)
+            pixels = np.asarray(gif.convert("RGB"), int)[: gif.width]
+            black = np.abs(pixels - ImageColor.getrgb("#1c2128")).max(-1) < 20
+            centres.append(np.argwhere(black).mean(0)[::-1] * [1, -1])
+    moved, drawn = (path - path.mean(0) for path in (states.positions[:, 1], np.array(centres)))
+    assert np.ptp(drawn) > 40
+    assert_allclose(drawn, moved * drawn.std() / moved.std(), atol=5)
+
+
+def test_kinds_come_from_whichever_columns_are_one_hot():
+    features = ("dx", "alive", "self", "friend", "foe", "hurt", "tank", "scout")
+    rows = np.array(
+        [
+            [0.0, 1, 1, 0, 0, 0.5, 1, 0],
+            [0.3, 1, 0, 1, 0, 0.0, 0, 1],
+            [0.0, 0, 0, 0, 0, 0.0, 0, 0],
+            [1.0, 1, 0, 0, 1, 1.0, 0, 1],
+            [1.0, 1, 0, 0, 1, 1.0, 1, 0],
+        ]
+    )
+    kinds, index = find_kinds(features, rows, rows.any(1))
+    own, friend, _, foe, tank = (kinds[each] for each in index)
+    assert [own.name, friend.name, foe.name] == ["self tank", "friend scout", "foe scout"]
+    assert (friend.colour, foe.colour, tank.colour) == (COLOURS[0], COLOURS[1], COLOURS[1])
+    assert friend.outline == foe.outline != tank.outline == own.outline
+    assert [kind.name for kind in find_kinds(features, rows[:, :2], rows.any(1))[0]] == ["entity"]
+
+
+@pytest.mark.usefixtures("with_toys")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--task spread:2 --out a.mp4", "must end in .html or .gif"),
+        ("--task spread:2 --out a.html --agent 2", "agents 0 to 1"),
+        ("--task spread:1000 --out a.html", "1,000,000 rows"),
+        ("--task toy:wage --out a.gif", "which columns hold positions"),
+    ],
+)
+def test_mistakes_are_named(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert command("replay", "scripted:random", *words.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
