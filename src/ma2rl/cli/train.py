@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 from ma2rl.errors import InputError
-from ma2rl.settings import LearnSettings, ModelSettings, RunSettings, checked
+from ma2rl.settings import FIELDS, LearnSettings, ModelSettings, RunSettings, checked
 
 
 def flags_for(group: Any) -> Any:
@@ -20,7 +20,7 @@ def flags_for(group: Any) -> Any:
 
     def flag(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
         many = typing.get_origin(field.type) is tuple
-        kind = tuple[str, ...] if many else str
+        kind = tuple[str, ...] if many or field.type is bool else str  # A switch may stand bare.
         metavar = "TASK..." if many else METAVARS.get(field.type, "NAME")
         if choices := not many and typing.get_args(field.type):
             metavar = "|".join(choices)
@@ -35,7 +35,8 @@ def flags_for(group: Any) -> Any:
     return dataclasses.make_dataclass(group.__name__, flags, frozen=True, namespace=namespace)
 
 
-METAVARS: dict[Any, str] = {int: "N", float: "X", bool: "true|false"}
+SWITCHES = {name for name, field in FIELDS.items() if field.type is bool}
+METAVARS: dict[Any, str] = {int: "N", float: "X", bool: "[true|false]"}
 if typing.TYPE_CHECKING:
     from typing import Any as LearnFlags
     from typing import Any as ModelFlags
@@ -63,6 +64,8 @@ class Train:
 
         flags = vars(self.training) | vars(self.model) | vars(self.learning)
         given = {name: value for name, value in flags.items() if value is not None}
+        for name in given.keys() & SWITCHES:
+            given[name] = " ".join(given[name]) or "true"
         seeds = [checked({"seed": seed})["seed"] for seed in self.seeds]
         if seeds and "seed" in given:
             raise InputError("Give --seed or --seeds, not both.")

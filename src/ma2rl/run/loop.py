@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ma2rl import envs, runtime
-from ma2rl.errors import TrainingError
+from ma2rl.errors import InputError, TrainingError
 from ma2rl.learn.update import Report
 from ma2rl.policy import POLICY_FILE, Policy, load_policy
 from ma2rl.rollout.acting import ActorPlayer
@@ -160,6 +160,11 @@ class Cohort:
         state, report = self._trainer.advance(state, made, rates)
         report = jax.device_get(report)
         rate = self._trainer.steps_per_update / (time.perf_counter() - began)
+        if report.stuck.any():
+            raise InputError(
+                "A living agent had no legal action. Every living agent needs one: "
+                "check the task's action mask."
+            )
         self._check_finite(made + 1, returns=report.tally, **report.metrics)
         return state, report, rate
 
