@@ -50,6 +50,10 @@ def _rewrite(equation: Any) -> Any:
         kernel = functools.partial(_outer_sum, axes=tuple(sorted(settings["axes"])))
     elif name == "concatenate":
         kernel = functools.partial(_join, axis=settings["dimension"])
+    elif name == "broadcast_in_dim" and len(operands) == 1 and operands[0].ndim > 1:
+        kernel = functools.partial(
+            _broadcast, shape=settings["shape"], axes=settings["broadcast_dimensions"]
+        )
     else:
         return equation
     if any(each.dtype != jnp.float32 or each.size == 0 for each in operands):
@@ -57,6 +61,12 @@ def _rewrite(equation: Any) -> Any:
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     (call,) = jax.make_jaxpr(kernel)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "axes"))
+def _broadcast(x: Array, *, shape: Axes, axes: Axes) -> Array:
+    """Without the barrier, `x` would be computed again for each of its copies."""
+    return jax.lax.broadcast_in_dim(barrier(x), shape, axes)
 
 
 @functools.partial(jax.jit, static_argnames="axis")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import UInt32
 
@@ -85,5 +86,6 @@ def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.nda
 
 
 def as_key(data: UInt32[jax.Array, "*batch 2"]) -> jax.Array:
-    # On a CPU every Threefry draw is a loop of its own, which doubles the cost of a SMAX rollout.
-    return jax.random.wrap_key_data(data, impl="philox4x32")
+    # With JAX's default generator, each draw on a CPU is a loop of its own: that doubles the cost
+    # of a SMAX rollout. This one takes a key twice as long.
+    return jax.random.wrap_key_data(jnp.concatenate([data, ~data], -1), impl="threefry4x32")

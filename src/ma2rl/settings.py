@@ -88,9 +88,9 @@ class LearnSettings:
     clip_value: bool = setting(False, "Clip the critic's change as well.")
     value_decay: float = setting(0.9, "Decay per update of the value normaliser.", high=1)
     entropy_weight: float = setting(0.01, "Weight of the entropy bonus.")
-    vae_weight: float = setting(0.1, "Weight of each VAE's loss (eq. 2).")
-    kl_weight: float = setting(1e-4, "Weight of the VAEs' KL divergence from a unit Gaussian.")
-    reconstruction_weight: float = setting(0.1, "Weight of the reconstruction loss (eq. 6).")
+    vae_weight: float = setting(0.01, "Weight of each VAE's loss (eq. 2).")
+    kl_weight: float = setting(1e-5, "Weight of the VAEs' KL divergence from a unit Gaussian.")
+    reconstruction_weight: float = setting(0.01, "Weight of the reconstruction loss (eq. 6).")
     autoencoder_steps: int = setting(
         1, "Steps of each chunk, drawn anew each time, that get the autoencoder losses.", low=1
     )

@@ -118,7 +118,8 @@ class MA2RL(Network):
             filler = self.embed(decoded)
             if self.inferred_tag is not None:  # Lets attention tell a guess from a sighting.
                 filler += self.inferred_tag
-            rows, mask = jnp.where(view.visible[:, None], rows, jnp.broadcast_to(filler, rows.shape)), view.present
+            filler = jnp.broadcast_to(filler, rows.shape)
+            rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
             inferred = jnp.broadcast_to(decoded, view.entities.shape)
 
         own = self.embed(view.entities[0])
@@ -129,6 +130,7 @@ class MA2RL(Network):
         if self.decoder is None or self.state_vae is None:
             return {}
         normal = jax.random.normal(key, (2, 1 + len(view.entities), self.settings.latent))
+        normal = jax.lax.optimization_barrier(normal)  # Or XLA draws it anew for each use.
         (integrated_draw, states_draw), row_draws = normal[:, 0], normal[:, 1:]
         observation_vae = RowVAE(self.encoder, self.decoder)
         seen = observation_vae.encode(self.embed(view.entities))
