@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+from ma2rl.cli.outputs import write_output
+
 DEFAULT_RULE = "(default: nine tenths of the way from first to final score, from scratch)"
 
 
@@ -29,14 +31,16 @@ class Report:
         folder = self.folder.expanduser()
         results = gather(folder)
 
-        from ma2rl.study.report.files import write_report
+        from ma2rl.study.report.files import report_files
 
-        paths = write_report(
+        files = report_files(
             folder, results, prefer_wins=self.metric == "auto", thresholds=self.threshold
         )
+        for path, content in files.items():
+            write_output(path, content)
         if (finished := sum(result.finished for result in results)) < len(results):
             print(
                 f"Finished runs: {finished} of {len(results)}. The report lists what is missing.",
                 file=sys.stderr,
             )
-        print(*paths, sep="\n")
+        print(*(path for path in files if path.parent == folder), sep="\n")
