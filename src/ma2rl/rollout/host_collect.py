@@ -65,9 +65,8 @@ class HostCollector:
     ) -> tuple[None, Rollout]:
         """Like `collect`, with leaves under the axes `seed time env`."""
         shape = (self._horizon + 1, keys.shape[1], 3)
-        draws = np.stack(
-            [np.random.default_rng(own).integers(2**32, size=shape, dtype="u4") for own in keys], 1
-        )
+        generators = [np.random.default_rng(own.ravel()) for own in keys]
+        draws = np.stack([rng.integers(2**32, size=shape, dtype="u4") for rng in generators], 1)
         step_keys, episode_seeds = draws[..., :2], draws[..., 2].astype(int) % SEED_LIMIT
         if not self._started:
             self._advance(np.zeros(self._memory.shape[:3], np.int32), episode_seeds[-1])
