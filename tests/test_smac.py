@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import reference
+from helpers import TINY, metrics, reference
 from recorded_starcraft import StarCraft2Env, load_traces
 
+import ma2rl
 from ma2rl.envs import make_env, smac, smacv2, starcraft
 from ma2rl.errors import InputError
 
@@ -222,6 +223,25 @@ def test_a_crash_cuts_the_episode_short_and_replaces_the_game(game, monkeypatch,
     np.testing.assert_array_equal(after.entities, before.entities)
     assert simulator.reset(9).alive.all()
     assert game.events() == ["launch", "crash", "close", "launch"]
+
+
+def test_training_outlasts_crashes_and_its_policy_plays_every_map(game, tmp_path, monkeypatch):
+    monkeypatch.setenv("RECORDED_CRASH_AT", "5")
+    out = tmp_path / "run"
+    policy = ma2rl.train("smac:3m", steps=96, out=out, workers=1, progress=False, **TINY)
+
+    # Each of the 4 copies takes 24 steps, and so crashes 4 times.
+    updates = [line for line in metrics(out) if "train" in line]
+    assert updates[-1]["steps"] == 96
+    assert sum(line["train"]["smac:3m"]["episodes"] for line in updates) == 16
+    assert [game.events().count(event) for event in ("crash", "launch", "close")] == [16, 20, 20]
+
+    # The playback refuses any action that is not legal.
+    monkeypatch.delenv("RECORDED_CRASH_AT")
+    scores = ma2rl.evaluate(policy, [f"smac:{name}" for name in RECORDED], 1, in_process=True)
+    returns = [sum(step["reward"] for step in game.traces[name]["steps"][1:]) for name in RECORDED]
+    assert [score.return_mean for score in scores] == pytest.approx(returns)
+    assert [score.win_rate for score in scores] == [1, 0, 0, 0]
 
 
 def fail_by_raising(game):
