@@ -162,13 +162,19 @@ def test_its_return_is_that_of_eval(task, more, policy_for, tmp_path, capsys):
         assert f"return {score['return_mean']:.2f}" in page.text_content("#summary")
 
 
-def test_a_large_battle_is_a_small_page_that_shows_targets_and_deaths(policy_for, tmp_path):
+def test_a_large_battle_is_a_small_page_that_shows_targets_and_deaths(tmp_path):
     pytest.importorskip("jaxmarl")
-    task, out = "smax:27m_vs_30m", tmp_path / "a.html"
-    recording = record(policy_for(task), task, seed=SEED, sample=True)
-    out.write_bytes(render_page(recording))
-    # Even had it lasted to SMAX's limit of 100 steps.
-    assert out.stat().st_size * 100 / len(recording.actions) < 5_000_000
+    recording, out = record("scripted:random", "smax:27m_vs_30m", seed=SEED), tmp_path / "a.html"
+    # Noise in the place of a network's workings, since nothing takes more room.
+    rng, tables = np.random.default_rng(0), (*recording.actions.shape, 57)
+    noise = {
+        "probabilities": rng.dirichlet(np.ones(35), tables[:2]),
+        "attention": rng.dirichlet(np.ones(57), tables[:2]),
+        "guesses": rng.uniform(-16, 16, (*tables, 2)),
+        "partners": rng.integers(57, size=tables),
+    }
+    out.write_bytes(render_page(dataclasses.replace(recording, **noise)))
+    assert out.stat().st_size * 100 / len(recording.actions) < 5_000_000  # SMAX stops at 100 steps.
     distances = np.linalg.norm(recording.places - recording.places[:, :, :1], axis=-1)
     in_sight = recording.exists & (distances < recording.sight[..., None])
     assert (in_sight == recording.visible).mean() > 0.9999
@@ -188,7 +194,7 @@ def test_a_large_battle_is_a_small_page_that_shows_targets_and_deaths(policy_for
         assert page.locator("#world .entity").count() > 0
 
 
-def test_names_from_the_user_stay_text(policy_for, tmp_path):
+def test_names_from_the_user_stay_text(tmp_path):
     name = "</script></title><b>$x & é</b>"
     recording = record("scripted:greedy", TASK, seed=SEED)
     kinds = [dataclasses.replace(kind, name=name) for kind in recording.kinds]
