@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -47,6 +47,8 @@ class Family:
     """Takes the task's name, then its options as keywords."""
     examples: Mapping[str, str]
     """Tasks for `ma2rl tasks`, with what each means."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of the default preset that differ for this family, whatever the algorithm."""
 
 
 def own_row_first(agents: int, rows: int) -> Int[np.ndarray, "agent row"]:

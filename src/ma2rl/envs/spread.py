@@ -121,4 +121,7 @@ FAMILY = Family(
         "spread:3,sight=0.8": "entities further than 0.8 are hidden",
         "spread:3,flicker=0.8": "each other entity is hidden with probability 0.8, anew each step",
     },
+    # Every step pays, and a move pays off within ten. At 0.99 advantages are mostly noise, and
+    # teams settle for sending one agent away to avoid collisions.
+    defaults={"gamma": 0.9, "gae_lambda": 0.85},
 )
