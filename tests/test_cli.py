@@ -1,0 +1,116 @@
+import re
+import sys
+
+import pytest
+from helpers import command, python
+
+from ma2rl.cli import COMMANDS
+from ma2rl.envs import make_env
+from ma2rl.run import loop
+from ma2rl.settings import FIELDS
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cwd")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("trian", "trian"),
+        ("train", "task"),
+        ("train --tasks spred:3", "Did you mean 'spread'"),
+        ("train --tasks spread", "family:name"),
+        ("train --tasks spread:three", "number of agents"),
+        ("train --tasks spread:0", "from 1 to"),
+        ("train --tasks spread:99999999", "from 1 to"),
+        ("train --tasks spread:1000 --envs 65536", "GB"),
+        ("train --tasks spread:3,site=1", "Did you mean 'sight'"),
+        ("train --tasks spread:3,sight", "key=value"),
+        ("train --tasks spread:3,sight=far", "sight must be a number"),
+        ("train --tasks spread:3,sight=nan", "sight must be a number"),
+        ("train --tasks spread:3,flicker=80", "from 0 to 1"),
+        ("train --tasks spread:3,sight=1,sight=2", "twice"),
+        ("train --tasks spread:3 spread:3", "twice"),
+        ("train --tasks smax:2s3x", "line-up '2s3x'"),
+        ("train --tasks smax:2s3z,flicker=0.5", "option 'flicker'"),
+        ("train --tasks spread:3 --eval-tasks spred:4", "Did you mean 'spread'"),
+        ("train --tasks spread:3 --algo ma2lr", "Did you mean 'ma2rl'"),
+        ("train --tasks spread:3 --preset papr", "Did you mean 'paper'"),
+        ("train --tasks spread:3 --stepz 5", "--stepz"),
+        ("train --tasks spread:3 --steps many", "steps must be a whole number"),
+        ("train --tasks spread:3 --seed 1 --seeds 2 3", "not both"),
+        ("train --tasks spread:3 --config absent.toml", "absent.toml"),
+        ("train --tasks spread:3 --init-from absent", "no policy at absent"),
+        ("eval absent --tasks spread:3", "no policy at absent"),
+        ("eval scripted:gready --tasks spread:3", "Did you mean 'greedy'"),
+        ("eval scripted:greedy --tasks toy:wage", "only spread"),
+        ("eval scripted:greedy --tasks spread:3 --episodes 0", "episodes must be"),
+        ("eval scripted:greedy", "--tasks"),
+    ],
+)
+@pytest.mark.usefixtures("with_toys")
+def test_a_mistake_exits_2_names_its_cause_and_writes_nothing(line, cause, capsys, empty_folder):
+    assert command(*line.split()) == 2
+    out, err = capsys.readouterr()
+    assert cause in err
+    assert not out
+    assert not list(empty_folder.iterdir())
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "jaxmarl.environments.smax", None)
+    assert command("train", "--tasks", "smax:3m") == 2
+    assert "[smax]" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("with_toys")
+@pytest.mark.parametrize("words", [["eval"], ["train", "--init-from"]])
+def test_a_policy_is_refused_on_another_family(words, untrained_file, capsys, empty_folder):
+    assert command(*words, untrained_file, "--tasks", "toy:wage") == 2
+    assert re.search(r"toy family.*spread", capsys.readouterr().err)
+    assert not list(empty_folder.iterdir())
+
+
+def test_flags_reach_the_run_and_leave_the_rest_to_the_file(monkeypatch, capsys, empty_folder):
+    runs = []
+    monkeypatch.setattr(loop, "train", lambda settings, *_, **__: runs.append(settings))
+    (empty_folder / "mine.toml").write_text('tasks = ["spread:4"]\nclip_value = true\nseed = 9')
+    assert command("train", "--config", "mine.toml", "--seed", 0, "--steps", "2M") == 0
+
+    (settings,) = runs
+    assert (settings.run.seed, settings.run.steps, settings.learn.clip_value) == (0, 2e6, True)
+    assert capsys.readouterr().out == "runs/ma2rl-spread-4-seed0\n"
+
+
+def test_every_setting_is_a_flag(capsys):
+    assert command("train", "--help") == 0
+    offered = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
+    assert {name.replace("_", "-") for name in FIELDS} <= offered
+
+
+def test_help_and_mistakes_in_settings_import_no_jax():
+    code = f"""
+import contextlib, sys
+from ma2rl.cli import main
+lines = [["--help"], *([name, "--help"] for name in {list(COMMANDS)}), ["train", "--steps", "x"]]
+for line in lines:
+    with contextlib.suppress(SystemExit):
+        main(line)
+print([name for name in ("jax", "numpy", "scipy", "matplotlib") if name in sys.modules])
+"""
+    assert python(code).splitlines()[-1] == "[]"
+
+
+def test_tasks_lists_the_built_in_families(capsys):
+    assert command("tasks") == 0
+    listing = capsys.readouterr().out
+    assert all(f"{family}:" in listing for family in ("spread", "smax", "smac", "smacv2"))
+
+
+def test_a_task_may_be_typed_with_spaces():
+    env = make_env(" spread: 4 , sight = .5 ")
+    assert (env.size.agents, env.sight) == (4, 0.5)

@@ -1,0 +1,82 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import toys
+from helpers import command
+from scipy import stats
+
+import ma2rl
+from ma2rl.envs import make_env
+from ma2rl.rollout import evaluate
+from ma2rl.rollout.acting import ActorPlayer
+from ma2rl.rollout.evaluate import Episodes, Evaluator
+from ma2rl.rollout.scripts import Random
+
+pytestmark = pytest.mark.usefixtures("with_toys")
+
+
+def test_short_wins_and_long_losses_count_alike_whatever_the_batch(monkeypatch):
+    play, results = Evaluator(toys.Lottery(agents=1)), []
+    for batch in (7, 256):
+        monkeypatch.setattr(evaluate, "MAX_BATCH", batch)
+        results.append(play(Random(), episodes=2003, seed=0))
+
+    small, large = results
+    assert len(small.returns) == len(small.wins) == 2003
+    np.testing.assert_array_equal(small.wins, large.wins)
+    assert small.score("").win_rate == pytest.approx(0.5, abs=0.04)
+    # Each is played to its own end, and a timeout is no win however much it pays.
+    np.testing.assert_array_equal(small.returns, np.where(small.wins, 1, 20))
+
+
+def test_a_seed_fixes_the_episodes_and_more_episodes_extend_them():
+    play = Evaluator(toys.Lottery(agents=1))
+    few, many, other = (play(Random(), *each).wins for each in ((64, 1), (512, 1), (64, 2)))
+    assert few.tolist() == many[:64].tolist() != other.tolist()
+
+
+def test_the_interval_is_students_over_episodes():
+    returns = np.random.default_rng(0).normal(5, 2, size=9)
+    score = Episodes(returns, wins=None).score("task")
+    low, high = stats.ttest_1samp(returns, 0).confidence_interval(0.95)
+    assert score.return_mean == pytest.approx((low + high) / 2)
+    assert score.return_ci95 == pytest.approx((high - low) / 2)
+    assert Episodes(returns[:1], wins=None).score("task").return_ci95 is None
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_only_sampling_reads_the_key(untrained_file, sample):
+    env = make_env("spread:3,flicker=0.5")
+    player = ActorPlayer(ma2rl.load(untrained_file).networks.actor, sample)
+
+    def play(key):
+        seen = env.observe(jax.random.key(0), env.reset(jax.random.key(1)))
+        actions, memory, output = player(seen, player.blank_memory(env.size), key)
+        return actions, memory, output.scores
+
+    for by_key in jax.device_get(jax.jit(jax.vmap(play))(jax.random.split(jax.random.key(2), 8))):
+        assert np.allclose(by_key, by_key[0], rtol=0, atol=1e-6) != sample
+
+
+def test_json_is_one_object_for_each_task_and_nothing_else(capsys):
+    tasks = ["toy:wage,agents=4", "toy:recall"]
+    assert command("eval", "scripted:random", "--tasks", *tasks, "--episodes", "1k", "--json") == 0
+    wage, recall = json.loads(capsys.readouterr().out)
+    assert wage == {
+        "task": "toy:wage,agents=4",
+        "episodes": 1000,
+        "return_mean": 12.0,
+        "return_ci95": 0.0,
+        "win_rate": None,
+    }
+    assert recall["return_mean"] == pytest.approx(0.5, abs=0.05)
+    assert recall["win_rate"] == pytest.approx(0.25, abs=0.05)
+
+
+@pytest.mark.parametrize(("words", "mode"), [((), "greedy"), (("--sample",), "sampled")])
+def test_the_table_names_its_mode_and_task(capsys, words, mode):
+    assert command("eval", "scripted:random", "--tasks", "toy:wage,agents=4", *words) == 0
+    table = capsys.readouterr().out
+    assert all(word in table for word in (mode, "toy:wage,agents=4", "12.00"))

@@ -1,0 +1,80 @@
+"""`for_cpu` changes how operations are computed, and must not change what they give."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_trees_close
+
+from ma2rl.kernels import for_cpu
+from ma2rl.runtime import jit
+
+
+def check(operation, *shapes):
+    """Compare values and gradients with JAX's own. Small integers make every sum exact."""
+    rng = np.random.default_rng(0)
+
+    def integers(shape):
+        return rng.integers(-4, 5, shape).astype(np.float32)
+
+    def value_and_gradients(operands, cotangent):
+        value, pull_back = jax.vjp(operation, *operands)
+        return value, pull_back(cotangent)
+
+    operands = [integers(shape) for shape in shapes]
+    cotangent = integers(jax.eval_shape(operation, *operands).shape)
+    expected = jax.jit(value_and_gradients)(operands, cotangent)
+    assert_trees_close(jit(for_cpu(value_and_gradients))(operands, cotangent), expected)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_products_with_axes_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    batch, summed, left, right = (
+        list(letters[: rng.integers(least, 3)])
+        for letters, least in (("ab", 0), ("cd", 1), ("ef", 0), ("gh", 0))
+    )
+    sizes = dict(
+        zip("abcdefgh", [*rng.choice([1, 2, 3], 2), *rng.choice([1, 3, 9], 6)], strict=True)
+    )
+    a, b = (rng.permutation(batch + summed + free).tolist() for free in (left, right))
+    dimensions = [[tuple(map(side.index, axes)) for side in (a, b)] for axes in (summed, batch)]
+    product = functools.partial(jax.lax.dot_general, dimension_numbers=dimensions)
+    check(product, *([sizes[axis] for axis in side] for side in (a, b)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "columns"), [(2, 1, 3), (3, 16, 2), (2, 17, 3), (3, 300, 2), (9, 10, 11)]
+)
+def test_batched_products_on_both_sides_of_each_threshold(rows, terms, columns):
+    check(jnp.matmul, (4, rows, terms), (4, terms, columns))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        *(((2, length, 3), (1,)) for length in (1, 16, 17, 300)),
+        ((17, 3), (0,)),
+        ((2, 3, 4, 5), (0, 1)),
+        ((2, 3, 4, 5), (2, 1)),
+        ((2, 3, 4, 5), (0, 2)),
+        ((2, 3, 4, 5), (1,)),
+        ((2, 3, 4), (1, 2)),
+        ((2, 0, 3), (1,)),
+    ],
+)
+def test_sums(shape, axes):
+    check(lambda x: x.sum(axes), shape)
+
+
+@pytest.mark.parametrize(
+    ("axis", "shapes"), [(0, [(2, 3), (1, 3)]), (1, [(2, 3, 4), (2, 0, 4), (2, 5, 4)])]
+)
+def test_concatenations(axis, shapes):
+    check(lambda *parts: jnp.concatenate(parts, axis), *shapes)
+
+
+def test_broadcasts():
+    check(lambda x: jax.lax.broadcast_in_dim(x, (2, 5, 4, 3), (0, 2, 3)), (2, 1, 3))

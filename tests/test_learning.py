@@ -1,0 +1,175 @@
+"""Whole runs of `ma2rl train`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import TINY, assert_trees_close, command, flags, metrics, python, train, weights
+from safetensors.numpy import load_file
+
+import ma2rl
+from ma2rl.learn import groups
+from ma2rl.run import loop
+from ma2rl.run.config import resolve
+from ma2rl.run.trainer import learning_rates
+from ma2rl.runtime import Stream, key_data
+from ma2rl.settings import LearnSettings
+
+pytestmark = pytest.mark.usefixtures("with_toys")
+
+# Five updates take each episode past its end, in the middle of a chunk.
+SHORT = {"tasks": "spread:2", "steps": 160, "seed": 3, **TINY}
+TOY = {"algo": "toy", "learning_rate": 0.03, **TINY}
+EXTRAS = ["jaxmarl", "pettingzoo", "gymnasium", "onnx", "onnxruntime", "ray", "tensorboardX"]
+
+
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("short"), **SHORT)
+
+
+@pytest.fixture(scope="module")
+def default_run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("default"), tasks="spread:2", steps="80k")
+
+
+def test_a_short_run_learns_spread_and_plays_a_larger_team(default_run):
+    two, three = ma2rl.evaluate(default_run, ["spread:2", "spread:3"], episodes=2000)
+    # What walking to the nearest landmark scores, which is above all the paper's figures.
+    assert two.return_mean > -101
+    assert three.return_mean > -178
+
+
+def test_the_quickstart_prints_a_row_for_each_size(default_run, monkeypatch, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "quickstart.py"))
+    monkeypatch.setitem(example["main"].__globals__, "PAPER", {2: example["PAPER"][2]})
+    monkeypatch.setattr(sys, "argv", ["quickstart.py", str(default_run)])
+    example["main"]()
+    agents, ours, _, _, greedy, _, _, paper = capsys.readouterr().out.splitlines()[-1].split()
+    assert agents == "2"
+    assert float(ours) > float(paper)
+    assert float(greedy) == pytest.approx(-70.7, rel=0.05)
+
+
+def test_a_team_learns_to_remember_and_its_win_rate_reaches_one(tmp_path):
+    settings = TOY | {"envs": 32, "eval_tasks": "toy:recall,agents=5", "eval_count": 4}
+    lines = metrics(train(tmp_path, tasks="toy:recall", steps=256 * 100, **settings))
+    trained = [line["train"]["toy:recall"]["win_rate"] for line in lines if "train" in line]
+    zero_shot = {line["steps"]: line["eval"] for line in lines if "eval" in line}
+
+    assert trained[0] < 0.5
+    assert trained[-1] > 0.95
+    assert list(zero_shot) == [0, 6400, 12_800, 19_200, 25_600]
+    assert zero_shot[25_600]["toy:recall,agents=5"]["win_rate"] == 1
+
+
+def test_value_runs_on_through_cuts_and_a_death(tmp_path):
+    policy = ma2rl.load(train(tmp_path, tasks="toy:wage", steps=32 * 300, gamma=0.8, **TOY))
+    score = policy.networks.critic.head(np.array([1.0, 0.0]))
+    assert policy.normaliser.restore(score) == pytest.approx(2 / (1 - 0.8), rel=0.01)
+
+
+def test_a_living_agent_without_a_legal_action_is_a_named_error(tmp_path, capsys):
+    assert command("train", *flags(tasks="toy:stuck", steps=32, out=tmp_path, **TOY)) == 2
+    assert "no legal action" in capsys.readouterr().err
+
+
+def test_each_update_logs_its_losses_skills_and_episodes(short_run):
+    lines = metrics(short_run)
+    losses = ["policy", "value", "observation_vae", "state_vae", "reconstruction"]
+    assert [line["steps"] for line in lines] == [32, 64, 96, 128, 160]
+    assert [line["train"]["spread:2"]["episodes"] for line in lines] == [0, 0, 0, 4, 0]
+    for line in lines:
+        assert {"seconds", "steps_per_second", *(f"{name}_loss" for name in losses)} <= set(line)
+        assert 1 < line["entropy"] < np.log(5) + 1e-4
+        assert sum(line["skill_use"]) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_seed_repeats_bit_for_bit_in_a_process_without_extras(short_run, tmp_path):
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRAS}))  # Importing any of them now fails.
+from ma2rl.cli import main
+main(sys.argv[1:])
+"""
+    assert python(code, "train", *flags(out=tmp_path, **SHORT)) == f"{tmp_path}\n"
+    assert_trees_close(weights(tmp_path), weights(short_run))
+
+
+def test_evaluating_leaves_training_identical_and_nothing_compiles_twice(short_run, tmp_path):
+    compiled, totals = [], []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(event)
+
+    class Counter(loop.Watcher):
+        def updated(self, metrics, total_steps):
+            totals.append(len(compiled))
+
+    extra = {"eval_tasks": "spread:3", "eval_count": 5, "eval_episodes": 4, "checkpoint_seconds": 0}
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        loop.train(resolve(SHORT | extra), {SHORT["seed"]: tmp_path}, Counter())
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+    assert all("eval" in line for line in metrics(tmp_path))
+    assert_trees_close(weights(tmp_path), weights(short_run))
+    assert 0 < totals[0] == len(compiled)
+
+
+def test_seeds_streams_tasks_and_updates_share_no_key():
+    keys = [
+        tuple(key)
+        for seed in (0, 1)
+        for stream in Stream
+        for path in ((), (0,), (1,), (0, 0), (0, 1), (1, 0))
+        for key in key_data(seed, stream, *path, count=8)
+    ]
+    assert len(set(keys)) == len(keys)
+
+
+@pytest.fixture(scope="module")
+def fine_tuned(short_run, tmp_path_factory):
+    """On a smaller and a larger team, padded into one batch, at a rate that changes no weight."""
+    folder = tmp_path_factory.mktemp("fine")
+    bare = folder / "bare.safetensors"
+    bare.write_bytes((short_run / "policy.safetensors").read_bytes())
+    changes = {"tasks": ["spread:1", "spread:3"], "steps": 128, "learning_rate": 0, "seed": 4}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(groups, "MAX_GROUPS", 1)
+        return train(folder / "run", init_from=bare, value_decay=1, **SHORT | changes)
+
+
+def test_fine_tuning_carries_both_networks_and_the_normaliser(short_run, fine_tuned):
+    before, after = ma2rl.load(short_run), ma2rl.load(fine_tuned)
+    assert_trees_close(after.networks, before.networks)
+    # Without decay, each of the four updates adds 1 to what the normaliser had seen.
+    assert after.normaliser.weight == pytest.approx(before.normaliser.weight + 4)
+
+
+def test_fine_tuning_restarts_the_optimisers(fine_tuned):
+    state = load_file(fine_tuned / "checkpoint.safetensors")
+    counts = [int(array) for name, array in state.items() if name.endswith(".count")]
+    assert counts == [4 * TINY["minibatches"]] * 2
+
+
+def test_ppo_ratios_are_one_across_episodes_chunks_and_padding(fine_tuned):
+    lines = metrics(fine_tuned)
+    assert lines[-1]["train"]["spread:1"]["episodes"]
+    assert max(abs(line["approximate_kl"]) for line in lines) < 1e-7
+
+
+def test_rates_fall_linearly_and_a_fine_tuned_actor_waits_for_its_critic():
+    settings = LearnSettings(learning_rate=0.1, final_rate=0.2, warmup_updates=4)
+    fresh, tuned = (
+        np.array([learning_rates(settings, made, 8, fine_tuning=flag) for made in range(8)])
+        for flag in (False, True)
+    )
+    assert_trees_close(fresh.T, np.tile(np.linspace(0.1, 0.03, 8), (2, 1)), 1e-9)
+    assert_trees_close(tuned[:, 0] / fresh[:, 0], np.array([0, 0.25, 0.5, 0.75, 1, 1, 1, 1]), 1e-9)
+    assert_trees_close(tuned[:, 1], fresh[:, 1])

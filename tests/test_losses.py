@@ -1,0 +1,141 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import toys
+from helpers import assert_trees_close
+from scipy import special
+
+from ma2rl.envs.smax import LAYOUT
+from ma2rl.learn.losses import Batch, clipped_surrogate, minibatch_loss, value_error
+from ma2rl.learn.update import minibatch_order, to_chunks
+from ma2rl.models import ActorCritic
+from ma2rl.policy import Blueprint
+from ma2rl.runtime import jit
+from ma2rl.settings import LearnSettings, ModelSettings
+from ma2rl.types import Size
+
+KEY = jax.random.key(0)
+TIME, CHUNKS, SIZE = 4, 6, Size(agents=3, rows=5, targets=2)
+SETTINGS = LearnSettings(autoencoder_steps=TIME)
+
+
+def random_batch(networks, layout, size, seed):
+    rng = np.random.default_rng(seed)
+    rollout = toys.random_rollout(rng, networks.actor, layout, size, TIME, CHUNKS)
+    memory = networks.critic.blank_memory(size.rows)
+    advantage, value, target = rng.normal(size=(3, TIME, CHUNKS)).astype(np.float32)
+    return Batch(
+        observation=rollout.observation,
+        decision=rollout.decision,
+        critic_memory=np.zeros((TIME, CHUNKS, size.agents, *memory.shape), np.float32),
+        done=rollout.outcome.done,
+        advantage=advantage,
+        value=value,
+        value_target=target,
+        weight=rollout.observation.alive / np.float32(size.agents),
+    )
+
+
+def test_the_surrogate_stops_rewarding_beyond_the_clip_and_never_stops_punishing():
+    ratio, advantage = np.array([1.1, 2, 0.5, 2, 0.5]), np.array([1.0, 1, 1, -1, -1])
+    expected = np.array([-1.1, -1.2, -0.5, 2, 0.8])
+    assert_trees_close(clipped_surrogate(ratio, advantage, 0.2), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("value", "target", "clip", "expected"),
+    [(1.0, 3.0, None, 2), (1.0, 3.0, 0.5, 3.125), (-1.0, 3.0, 0.5, 8), (0.0, 30.0, None, 250)],
+)
+def test_value_error_is_the_worse_of_two_huber_losses(value, target, clip, expected):
+    assert value_error(value, 0.0, target, clip) == pytest.approx(expected)
+
+
+def test_the_loss_matches_numpy_for_linear_networks():
+    rng, size = np.random.default_rng(0), Size(agents=3, rows=5)
+    networks = ActorCritic(toys.Reactive(2, 2, rng), toys.Reactive(2, 1, rng))
+    batch = random_batch(networks, toys.LAYOUT, size, seed=0)
+    loss, metrics = jit(lambda batch: minibatch_loss(networks, batch, KEY, SETTINGS))(batch)
+
+    own, alive = batch.observation.entities[..., 0, :], batch.observation.alive
+    odds = special.softmax(networks.actor.head(own), axis=-1)
+    taken = np.take_along_axis(odds, batch.decision.action[..., None], -1)[..., 0]
+    ratio, advantage = taken / np.exp(batch.decision.log_probability), batch.advantage[..., None]
+    clipped = ratio.clip(1 - SETTINGS.clip, 1 + SETTINGS.clip)
+    value = (networks.critic.head(own)[..., 0] * alive).sum(-1) / alive.sum(-1).clip(1)
+    expected = {
+        "policy_loss": -(alive * np.minimum(ratio * advantage, clipped * advantage)).mean(),
+        "value_loss": np.square(value - batch.value_target).mean() / 2,
+        "entropy": (alive * special.entr(odds).sum(-1)).mean(),
+        "clip_fraction": (alive & (clipped != ratio)).mean(),
+    }
+    assert_trees_close({name: metrics[name] for name in expected}, expected, 1e-5)
+    bonus = SETTINGS.entropy_weight * expected["entropy"]
+    assert_trees_close(loss, expected["policy_loss"] + expected["value_loss"] - bonus, 1e-5)
+
+
+@pytest.fixture(scope="module")
+def networks():
+    return Blueprint("ma2rl", ModelSettings(), LAYOUT, SIZE).build()
+
+
+@pytest.fixture(scope="module")
+def learn_from(networks):
+    """A batch's loss, metrics and gradient."""
+    compiled = jit(
+        jax.value_and_grad(lambda *both: minibatch_loss(*both, KEY, SETTINGS), has_aux=True)
+    )
+    return lambda batch: jax.device_get(compiled(networks, batch))
+
+
+def test_garbage_from_the_dead_changes_no_loss_metric_or_gradient(networks, learn_from):
+    batch, other = (random_batch(networks, LAYOUT, SIZE, seed) for seed in (0, 1))
+    alive = batch.observation.alive
+
+    def spoil(leaf, garbage):
+        kept = np.expand_dims(alive, tuple(range(alive.ndim, leaf.ndim)))
+        return np.where(kept, leaf, 50 * garbage if leaf.dtype == np.float32 else garbage)
+
+    seen, decision = jax.tree.map(
+        spoil, (batch.observation, batch.decision), (other.observation, other.decision)
+    )
+    seen.entities[~alive] = np.nan
+    seen = dataclasses.replace(seen, alive=alive)
+    spoilt = dataclasses.replace(batch, observation=seen, decision=decision)
+    assert not alive.all()
+    assert_trees_close(learn_from(spoilt), learn_from(batch))
+
+
+def test_garbage_in_padding_rows_changes_no_loss_metric_or_gradient(networks, learn_from):
+    batch = random_batch(networks, LAYOUT, SIZE, seed=0)
+    batch.observation.present[..., -1] = False
+    clean = learn_from(batch)
+    batch.observation.entities[..., -1, :] = np.nan
+    batch.observation.visible[..., -1] = True
+    assert_trees_close(learn_from(batch), clean)
+
+
+@pytest.mark.parametrize("mask", ["alive", "visible", "present", "action_mask"])
+def test_an_empty_mask_gives_finite_losses_and_gradients(networks, learn_from, mask):
+    batch = random_batch(networks, LAYOUT, SIZE, seed=0)
+    getattr(batch.observation, mask)[:] = False
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learn_from(batch)))
+
+
+def test_chunks_are_consecutive_steps_of_one_env_and_cover_the_rollout():
+    steps = np.stack(np.indices((12, 5, 2)), axis=-1)  # Each holds its own time, env and task.
+    chunks = to_chunks(steps, 4)
+    assert chunks.shape == (4, 15, 2, 3)
+    assert (np.diff(chunks, axis=0) == [1, 0, 0]).all()
+    assert (chunks[..., 2] == [0, 1]).all()
+    assert sorted(chunks.reshape(-1, 3).tolist()) == steps.reshape(-1, 3).tolist()
+
+
+def test_each_chunk_is_used_once_an_epoch_in_a_new_order():
+    settings = LearnSettings(envs=5, horizon=12, chunk=4, epochs=2, minibatches=3)
+    order = np.asarray(minibatch_order(KEY, 15, settings))
+    first, second = order.reshape(2, 15).tolist()
+    assert order.shape == (6, 5)
+    assert sorted(first) == sorted(second) == list(range(15))
+    assert first != second

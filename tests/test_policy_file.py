@@ -1,0 +1,111 @@
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import safetensors
+from helpers import assert_trees_close, command
+from safetensors.numpy import load_file, save_file
+
+from ma2rl.envs import smax
+from ma2rl.nn import Normaliser
+from ma2rl.policy import Blueprint, Policy, load_policy, save_policy
+from ma2rl.settings import ModelSettings
+from ma2rl.types import Size
+
+
+def test_a_file_is_complete_by_itself(tmp_path):
+    blueprint = Blueprint("ma2rl-no-re", ModelSettings(hidden=7), smax.LAYOUT, Size(2, 5, 3))
+    normaliser = Normaliser(*(np.array(value, np.float32) for value in (-3, 4, 5)))
+    policy = Policy(blueprint, blueprint.build(seed=9), normaliser)
+    save_policy(policy, tmp_path / "policy.safetensors")
+
+    for source in (tmp_path, str(tmp_path / "policy.safetensors")):
+        loaded = load_policy(source)
+        assert loaded.blueprint == blueprint
+        assert_trees_close((loaded.networks, loaded.normaliser), (policy.networks, normaliser))
+
+
+@pytest.fixture
+def refusal(untrained_file, capsys):
+    """What `ma2rl eval` says of the file as it now is."""
+
+    def message():
+        assert command("eval", untrained_file, "--tasks", "spread:2") == 2
+        said = capsys.readouterr().err
+        assert untrained_file.name in said
+        return said
+
+    return message
+
+
+def rewrite(path, *, arrays=None, metadata=None):
+    """Replace some arrays or metadata. None removes one."""
+
+    def changed(old, new):
+        return {name: value for name, value in (old | (new or {})).items() if value is not None}
+
+    with safetensors.safe_open(path, "np") as file:
+        header = changed(json.loads(file.metadata()["ma2rl"]), metadata)
+    tensors = changed({name: array.copy() for name, array in load_file(path).items()}, arrays)
+    save_file(tensors, path, {"ma2rl": json.dumps(header)})
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda content: b"", id="empty"),
+        pytest.param(lambda content: content[:200], id="cut in the header"),
+        pytest.param(lambda content: content[:-1], id="cut in the weights"),
+        pytest.param(lambda content: b"version https://git-lfs.github.com/spec/v1\n", id="pointer"),
+        pytest.param(lambda content: pickle.dumps({"weights": [1.0]}), id="pickle"),
+    ],
+)
+def test_a_broken_file_is_refused(untrained_file, refusal, damage):
+    untrained_file.write_bytes(damage(untrained_file.read_bytes()))
+    assert "not a whole safetensors file" in refusal()
+
+
+def test_another_programs_weights_are_refused(untrained_file, refusal):
+    save_file({"weight": np.zeros(3)}, untrained_file)
+    assert "not a ma2rl policy" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"format": 99}, "format 99"),
+        ({"kind": "checkpoint"}, "not a ma2rl policy"),
+        ({"algo": "qmix"}, "qmix"),
+        ({"layout": None}, "layout"),
+        ({"model": {"hidden": 10**9}}, "hidden must be"),
+        ({"model": {"hidden": 7}}, "is expected"),
+        ({"model": {"depth": 2}}, "depth"),
+    ],
+)
+def test_bad_metadata_is_refused_with_the_cause(untrained_file, refusal, metadata, cause):
+    rewrite(untrained_file, metadata=metadata)
+    assert cause in refusal()
+
+
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [
+        ("normaliser.mean", None),
+        ("normaliser.mean", np.zeros(2, np.float32)),
+        ("normaliser.mean", np.zeros((), np.int32)),
+        ("stowaway", np.zeros(2, np.float32)),
+    ],
+)
+def test_a_wrong_array_is_refused_by_name(untrained_file, refusal, name, array):
+    rewrite(untrained_file, arrays={name: array})
+    assert name in refusal()
+
+
+def test_loading_imports_nothing_that_the_file_names(untrained_file, refusal, monkeypatch):
+    (untrained_file.parent / "my_algorithm.py").touch()
+    monkeypatch.syspath_prepend(untrained_file.parent)
+    rewrite(untrained_file, metadata={"algo": "my_algorithm"})
+    assert "Unknown algorithm" in refusal()
+    assert "my_algorithm" not in sys.modules

@@ -1,0 +1,107 @@
+import pytest
+import tomli_w
+
+from ma2rl.errors import InputError
+from ma2rl.run.config import resolve
+from ma2rl.settings import FIELDS, PAPER_PRESET, checked
+
+TASK = {"tasks": "spread:3"}
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tmp_path / "settings.toml"
+
+
+@pytest.mark.parametrize(
+    "steps", ["500000", "500_000", "5e5", "500k", "500K", "0.5M", " .5m ", 500_000, 5e5]
+)
+def test_step_counts_can_be_written_in_many_ways(steps):
+    count = checked({"steps": steps})["steps"]
+    assert (count, type(count)) == (500_000, int)
+
+
+def test_step_counts_are_exact_where_floats_are_not():
+    assert checked({"steps": "1.001k"}) == {"steps": 1001}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("steps", bad) for bad in ("", "k", "1.5", "0", "-5", "nan", "inf", "1e99", "5,000")),
+        ("steps", True),
+        ("steps", "1e308k"),
+        ("seed", 2**32),
+        ("gamma", 1.01),
+        ("gamma", "nan"),
+        ("entropy_weight", "inf"),
+        ("learning_rate", "fast"),
+        ("clip_value", "maybe"),
+        ("preset", "papers"),
+        ("tasks", [3]),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(InputError, match=name):
+        checked({name: value})
+
+
+def test_every_default_and_preset_value_is_valid():
+    for values in ({name: field.default for name, field in FIELDS.items()}, PAPER_PRESET):
+        assert checked(values) == values
+
+
+def test_flags_beat_the_file_and_the_file_beats_the_preset(config):
+    config.write_text('preset = "paper"\ntasks = ["spread:3"]\nepochs = 7\nclip = 0.3\n')
+    learn = resolve({"clip": "0.4"}, config).learn
+    assert (learn.clip, learn.epochs, learn.learning_rate) == (0.4, 7, 5e-4)
+
+
+def test_every_setting_survives_a_config_file(config):
+    settings = resolve(TASK | {"preset": "paper", "eval_tasks": ["spread:2", "spread:4,sight=1"]})
+    config.write_text(tomli_w.dumps(settings.values()))
+    assert resolve({}, config) == settings
+
+
+def test_a_file_saved_on_windows_with_keys_spelt_as_flags_reads_the_same(config):
+    config.write_bytes(b'\xef\xbb\xbftasks = "spread:3"\r\nlearning-rate = 1\r\nsteps = "2M"\r\n')
+    assert resolve({}, config) == resolve(TASK | {"learning_rate": 1.0, "steps": 2_000_000})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"learnin_rate = 0.1", "Did you mean 'learning_rate'"),
+        (b"learning_rate = 0.1\nlearning-rate = 0.2", "twice"),
+        (b"[learning]\ngamma = 0.5", "Unknown setting 'learning'"),
+        (b"steps = 500k", "line 1"),
+        (b"format = 99", "format 99"),
+        ("steps = 5".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(config, content, cause):
+    config.write_bytes(content)
+    with pytest.raises(InputError, match=f"settings.toml.*{cause}"):
+        resolve(TASK, config)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause", "remedy"),
+    [
+        ({"horizon": 30}, "multiple of chunk .* such as 32", {"horizon": 32}),
+        ({"envs": 7}, "must divide the 28 chunks .* envs = 8", {"envs": 8}),
+    ],
+)
+def test_sizes_that_do_not_divide_are_refused_with_a_remedy(sizes, cause, remedy):
+    valid = TASK | {"envs": 16, "horizon": 32, "chunk": 8, "minibatches": 8}
+    with pytest.raises(InputError, match=cause):
+        resolve(valid | sizes)
+    assert remedy.items() <= resolve(valid | remedy).values().items()
+
+
+def test_fine_tuning_inherits_the_architecture_and_refuses_another(untrained_file):
+    tuning = TASK | {"init_from": untrained_file}
+    assert resolve(tuning | {"preset": "paper"}).model == resolve(TASK).model
+    for name, value in (("hidden", 7), ("algo", "ma2rl-no-de")):
+        with pytest.raises(InputError, match=name):
+            resolve(tuning | {name: value})
