@@ -3,6 +3,7 @@
 Each command imports JAX only once it runs, which keeps `--help` quick.
 """
 
+import gc
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args=arguments,
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff),
     )
+    # Importing and tracing make many objects and little garbage, so collect less often.
+    gc.set_threshold(100_000)
     try:
         command.run()
     except (InputError, TrainingError) as error:
