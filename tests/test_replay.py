@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -27,6 +28,8 @@ from ma2rl.run.scoring import line_up
 SIGHT, SEED = 0.8, 3
 TASK = f"spread:3,sight={SIGHT}"
 WAREHOUSE = f"{Path(__file__).parents[1] / 'examples' / 'warehouse.py'}:make"
+
+to_cents = functools.partial(pytest.approx, abs=0.006)
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +71,10 @@ def go_to(page, frame, agent):
     page.locator("#scrubber").fill(str(frame))
 
 
+def number_after(word, page, selector):
+    return float(re.search(rf"{word} (-?\d+(\.\d+)?)", page.text_content(selector))[1])
+
+
 def marks(page, selector):
     """Where the world's marks are, in the picture's units."""
     script = """marks => marks.map(mark => mark.transform.baseVal[0].matrix).map(m => [m.e, m.f])"""
@@ -75,7 +82,8 @@ def marks(page, selector):
 
 
 def assert_same_points(actual, expected):
-    assert_allclose(*(points[np.argsort(points[:, 0])] for points in (actual, expected)), atol=0.5)
+    expected = expected.clip(28, 972)  # Marks are held at the picture's edge.
+    assert_allclose(*(points[np.lexsort(points.T)] for points in (actual, expected)), atol=0.5)
 
 
 def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path):
@@ -103,9 +111,9 @@ def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path)
             output = jax.tree.map(lambda leaf, at=(frame, agent): leaf[at], steps.output)
             offsets = output.inferred[1:][hidden][:, spread.LAYOUT.columns(["dx", "dy"])]
             offsets = np.unique(offsets, axis=0) / spread.OFFSET_SCALE
-            assert_same_points(marks(page, ".guess"), (origin + scale * offsets).clip(28, 972))
+            assert_same_points(marks(page, ".guess"), origin + scale * offsets)
             miss = np.linalg.norm(offsets - (others - own)[hidden], axis=1).mean()
-            assert f"by {miss:#.2g}." in page.text_content("#perception")
+            assert number_after("by", page, "#perception") == pytest.approx(miss, rel=0.051)
 
             action = steps.actions[frame, agent]
             name, share = page.locator("#action .taken span").all_text_contents()
@@ -130,7 +138,7 @@ def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path)
         page.locator("#scrubber").fill("22")
         page.keyboard.press("Space")
         page.locator("#clock", has_text="step 25 of 25").wait_for()
-        assert page.text_content("#clock").endswith(f"{steps.outcome.reward.sum():.2f}")
+        assert number_after("return", page, "#clock") == to_cents(steps.outcome.reward.sum())
         assert page.text_content("#play") == "Play"
 
 
@@ -159,7 +167,7 @@ def test_its_return_is_that_of_eval(task, more, policy_for, tmp_path, capsys):
     assert score["return_mean"] != 0
     with open_page(replay(policy, task, tmp_path / "a.html", *more)) as page:
         page.wait_for_selector("#world .entity.chosen")
-        assert f"return {score['return_mean']:.2f}" in page.text_content("#summary")
+        assert number_after("return", page, "#summary") == to_cents(score["return_mean"])
 
 
 def test_a_large_battle_is_a_small_page_that_shows_targets_and_deaths(tmp_path):
@@ -206,8 +214,8 @@ def test_names_from_the_user_stay_text(tmp_path):
         assert page.locator("b").count() == 0
 
 
-def test_a_gif_has_each_step_with_the_agent_in_its_place(policy_for, tmp_path):
-    policy = policy_for(TASK)
+def test_a_gif_has_each_step_with_the_agent_in_its_place(tmp_path):
+    policy = "scripted:greedy"  # It stays within the picture.
     states, _ = spread_episode(policy)
     with Image.open(replay(policy, TASK, tmp_path / "a.gif", "--agent", 1)) as gif:
         assert gif.n_frames == 26

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from ma2rl.types import Geometry, Layout, Observation, Outcome
 
 PACKAGE = str(Path(__file__).parents[1])
 FRAMES_SHOWN = 5
+FINITE_REWARD = "give each agent that acted a finite number as its reward."
 
 Pulse = Callable[[], None]
 """Called whenever a simulator has answered, to show that it has not stalled."""
@@ -97,7 +99,7 @@ class Inspected:
 
     def _bad_values(self, seen: Any, outcome: Outcome | None) -> Iterator[Breach]:
         name = self._simulator.agent_name
-        if outcome is not None and not np.isfinite(outcome.reward):
+        if outcome is not None and not math.isfinite(outcome.reward):
             yield Breach(None, f"the reward is {_spelt(outcome.reward)}.", FINITE_REWARD)
         if not np.isfinite(seen.entities).all():
             broken = ~np.isfinite(seen.entities) & (seen.present & seen.alive[:, None])[..., None]
@@ -108,21 +110,19 @@ class Inspected:
                     f"column {column}.",
                     "keep every value finite. A hidden row whose values are unknown is zeros.",
                 )
-        if outcome is not None and outcome.done:
+        if outcome is not None and (outcome.terminated or outcome.truncated):
             return
-        for agent in np.flatnonzero(seen.alive & ~seen.visible[:, 0]):
-            yield Breach(
-                name(agent), "row 0 is not visible.", "row 0 is the agent, so keep visible[0] true."
-            )
-        for agent in np.flatnonzero(seen.alive & ~seen.action_mask.any(-1)):
-            yield Breach(
-                name(agent),
-                "action_mask leaves no legal action.",
-                "always allow a living agent one action, such as waiting.",
-            )
-
-
-FINITE_REWARD = "give each agent that acted a finite number as its reward."
+        # As lists, a small team's flags are far quicker to check.
+        flags = (seen.alive, seen.visible[:, 0], seen.action_mask.any(-1))
+        for agent, (alive, sees_itself, can_act) in enumerate(
+            zip(*(each.tolist() for each in flags), strict=True)
+        ):
+            if alive and not sees_itself:
+                fix = "row 0 is the agent, so keep visible[0] true."
+                yield Breach(name(agent), "row 0 is not visible.", fix)
+            if alive and not can_act:
+                fix = "always allow a living agent one action, such as waiting."
+                yield Breach(name(agent), "action_mask leaves no legal action.", fix)
 
 
 def _spelt(value: Any) -> str:

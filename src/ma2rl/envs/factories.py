@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -75,12 +76,16 @@ def is_module(name: str) -> bool:
 
 
 def function_name(factory: Factory) -> str:
-    """A name for a run's files, with those of a partial's arguments that read the same each run."""
+    """A name in the form of a task's, with those of a partial's arguments that are plain words."""
     options: Mapping[Any, Any] = {}
     if isinstance(factory, functools.partial):
         factory, options = factory.func, dict(enumerate(factory.args)) | factory.keywords
     named: Any = factory if hasattr(factory, "__name__") else type(factory)
-    plain = (f"{k}={v}" for k, v in options.items() if isinstance(v, int | float | str))
+    plain = (
+        f"{key}={value}"
+        for key, value in options.items()
+        if isinstance(value, int | float | str) and re.fullmatch(r"[^,\s]+", str(value))
+    )
     return ",".join([f"{named.__module__}:{named.__name__}", *plain])
 
 

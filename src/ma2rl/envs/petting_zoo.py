@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +132,7 @@ class PettingZoo(Simulator):
     def _reward(self, agent: Agent, rewards: Mapping[Agent, Any]) -> float:
         reward = rewards.get(agent)
         with contextlib.suppress(TypeError, ValueError):
-            if math.isfinite(number := float(np.reshape(reward, ()))):  # type: ignore[arg-type]
+            if math.isfinite(number := float(np.asarray(reward).item())):
                 return number
         shown = "missing" if reward is None else str(reward).replace("nan", "NaN")
         self._note(agent, f"its reward is {shown}.", FINITE_REWARD)
@@ -238,7 +239,8 @@ def _table(
 
 def _declared_rows(env: Any, agent: Agent) -> int:
     try:
-        rows, _ = env.observation_space(agent)["entities"].shape
+        with warnings.catch_warnings(action="ignore"):  # PettingZoo's, for a missing space
+            rows, _ = env.observation_space(agent)["entities"].shape
     except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError):
         return 0  # The space is optional: without it, the first reset shows the most rows.
     return int(rows)

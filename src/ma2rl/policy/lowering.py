@@ -175,6 +175,8 @@ class _Graph:
                 axis = params["dimension"]
                 count = op("Range", constant(0), op("Squeeze", lengths([shape[axis]])), constant(1))
                 return self._broadcast(self.cast(count, dtype), [shape[axis]], [axis], shape)
+            case "broadcast_in_dim" if 0 in shape:  # onnxruntime misjudges an `Expand` to nothing.
+                return self.cast(op("ConstantOfShape", lengths(shape)), dtype)
             case "broadcast_in_dim":
                 return self._broadcast(xs[0], shapes[0], params["broadcast_dimensions"], shape)
             case "squeeze":

@@ -1,6 +1,9 @@
 """A recording as a small GIF: the team's paths and, where things are hidden, one agent's view."""
 
 import io
+import math
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -13,23 +16,33 @@ CAPTION_LINE = 22
 # Pillow draws without smoothing, so frames are drawn this many times larger, then shrunk.
 OVERSAMPLING = 3
 COLOURS = 64
+MAX_FRAMES = 500
 STEP_MS, FIRST_MS, LAST_MS = 120, 700, 1400
 TRAIL_STEPS = 12
 INK, QUIET, GROUND, TRAIL = "#1c2128", "#59626d", "#eef1f4", "#b5d3e6"
 GUESS, TARGET = "#a42cc7", "#d92d20"
 
+Item = TypeVar("Item")
 Points = Float[np.ndarray, "*batch 2"]
 
 
 def render_gif(recording: Recording) -> bytes:
     # Once every agent is out, no table is left to draw the world from.
-    shown = np.flatnonzero(recording.alive.any(1))
-    first, *rest = (_Frame(recording, frame).image() for frame in shown)
+    shown = np.flatnonzero(recording.alive.any(1)).tolist()
+    images = [_Frame(recording, frame).image() for frame in _thinned(shown, MAX_FRAMES)]
+    # One palette for all, or flat colours would flicker.
+    sample = Image.fromarray(np.vstack([np.asarray(each) for each in _thinned(images, 10)]))
+    palette = sample.quantize(COLOURS, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
     file = io.BytesIO()
     durations = [FIRST_MS, *[STEP_MS] * len(rest)]
     durations[-1] = LAST_MS
     first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
     return file.getvalue()
+
+
+def _thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
+    return items[:: math.ceil(len(items) / most)]
 
 
 class _Frame:
@@ -51,6 +64,7 @@ class _Frame:
         if limited and recording.sight is not None:
             reach = self._side * recording.sight[self._at] / recording.span
             pen.circle(points[0], min(reach, 2 * self._side), fill="white")
+        self._draw_key(pen)
         self._draw_paths(pen)
         self._draw_entities(pen, points)
         if self._following and self._frame < len(recording.actions):
@@ -65,11 +79,19 @@ class _Frame:
             pen.text((10, y), left, QUIET if line else INK, font, anchor="ls")
             pen.text((SIDE - 10, y), right, QUIET, font, anchor="rs")
         pen.rectangle((0, 0, image.width - 1, image.height - 1), outline="#d8dde3")
-        return image.quantize(COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+        return image
 
     def _points(self, places: Points) -> Points:
         shares = (places - self._recording.centre) / self._recording.span * [1, -1]
         return np.asarray(self._side * (0.5 + shares))
+
+    def _draw_key(self, pen: ImageDraw.ImageDraw) -> None:
+        recording, unit = self._recording, 5 * OVERSAMPLING
+        font = ImageFont.load_default(13 * OVERSAMPLING)
+        for line, index in enumerate(recording.listed_kinds):
+            kind, point = recording.kinds[index], unit * np.array([3, 3 + 3.5 * line])
+            pen.polygon((point + unit * np.array(kind.outline)).ravel().tolist(), kind.colour)
+            pen.text((point[0] + 2 * unit, point[1]), kind.name, QUIET, font, anchor="lm")
 
     def _draw_paths(self, pen: ImageDraw.ImageDraw) -> None:
         """Each agent's trail, and a line to the target of its action."""

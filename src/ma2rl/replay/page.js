@@ -45,13 +45,23 @@ const line = (name, [x1, y1], [x2, y2], more = {}) =>
   svg("line", { class: name, x1, y1, x2, y2, ...more });
 
 const mark = (name, point, size, attributes, ...children) =>
-  svg("g", { class: name, transform: `translate(${point}) scale(${size})`, ...attributes }, ...children);
+  svg(
+    "g",
+    { class: name, transform: `translate(${point}) scale(${size})`, ...attributes },
+    ...children,
+  );
 
 const entityMark = (kind, status, point, size, attributes = {}) =>
-  mark(`entity ${status}`, point, size, { color: kind.colour, ...attributes },
-    svg("polygon", { points: kind.outline.join(" ") }));
+  mark(
+    `entity ${status}`,
+    point,
+    size,
+    { color: kind.colour, ...attributes },
+    svg("polygon", { points: kind.outline.join(" ") }),
+  );
 
-const guessMark = (point, size, name = "guess") => mark(name, point, size, {}, svg("path", { d: CROSS }));
+const guessMark = (point, size, name = "guess") =>
+  mark(name, point, size, {}, svg("path", { d: CROSS }));
 
 const healthBar = (share, y) => [
   line("health lost", [-1, y], [1, y]),
@@ -60,10 +70,14 @@ const healthBar = (share, y) => [
 
 const targetMark = (from, to, size, attributes = {}) => {
   const ring = 1.6 * size;
-  const short = Math.max(0, 1 - ring / distance(from, to));
-  const end = from.map((start, axis) => start + short * (to[axis] - start));
-  return svg("g", { class: "target", ...attributes },
-    line("", from, end), svg("circle", { cx: to[0], cy: to[1], r: ring }));
+  const length = Math.max(distance(from, to), size + ring);
+  const along = (reach) => from.map((start, axis) => start + (reach / length) * (to[axis] - start));
+  return svg(
+    "g",
+    { class: "target", ...attributes },
+    line("", along(size), along(length - ring)),
+    svg("circle", { cx: to[0], cy: to[1], r: ring }),
+  );
 };
 
 // What the chosen agent knows at this frame.
@@ -100,7 +114,9 @@ function agentInRow(view, row) {
 function nameOf(view, row) {
   if (row === 0) return "itself";
   const agent = agentInRow(view, row);
-  return agent === undefined ? `${episode.kinds[view.kind[row]].name} (row ${row})` : `agent ${agent}`;
+  return agent === undefined
+    ? `${episode.kinds[view.kind[row]].name} (row ${row})`
+    : `agent ${agent}`;
 }
 
 /** Where the agent's attention goes. Unseen rows that hold the same guess count as one. */
@@ -121,13 +137,32 @@ const targetOf = (view, action) => view.target_rows[action - episode.own_actions
 
 // The world.
 
-const withinPicture = (point) => point.map((value) => Math.min(Math.max(value, radius), SIDE - radius));
+/** A place's point, held at the picture's edge if it lies beyond, and the class that says so. */
+function pinned(place) {
+  const point = toPicture(place).map((value) => Math.min(Math.max(value, radius), SIDE - radius));
+  return [point, distance(point, toPicture(place)) ? "beyond" : ""];
+}
+
+const pointOf = (place) => pinned(place)[0];
 
 function drawEntity(view, row) {
-  const status = !view.alive ? "seen" : row === 0 ? "chosen" : view.visible[row] ? "seen" : "hidden";
+  const status = !view.alive
+    ? "seen"
+    : row === 0
+      ? "chosen"
+      : view.visible[row]
+        ? "seen"
+        : "hidden";
   const agent = agentInRow(view, row);
   const attributes = { "data-row": row, "data-agent": agent };
-  const entity = entityMark(episode.kinds[view.kind[row]], status, toPicture(view.places[row]), radius, attributes);
+  const [point, beyond] = pinned(view.places[row]);
+  const entity = entityMark(
+    episode.kinds[view.kind[row]],
+    `${status} ${beyond}`,
+    point,
+    radius,
+    attributes,
+  );
   entity.append(svg("title", {}, row === 0 ? `agent ${agent}` : nameOf(view, row)));
   if (agent !== undefined) entity.append(svg("text", {}, agent));
   if (view.health) entity.append(...healthBar(view.health[row], -1.6));
@@ -140,7 +175,8 @@ function drawSurroundings(view) {
     .filter((frame) => episode.alive[frame][state.agent])
     .map((frame) => toPicture(episode.places[frame][state.agent][0]));
   const marks = [svg("polyline", { class: "trail", points: path.join(" ") })];
-  if (episode.sight) marks.unshift(svg("circle", { class: "sight", cx, cy, r: (SIDE * view.sight) / episode.span }));
+  if (episode.sight)
+    marks.unshift(svg("circle", { class: "sight", cx, cy, r: (SIDE * view.sight) / episode.span }));
   return marks;
 }
 
@@ -148,21 +184,26 @@ function drawGazes(view) {
   return fociOf(view)
     .filter(({ row, place, share }) => row > 0 && place && share > 0)
     .map(({ row, place, share }) =>
-      line("gaze", toPicture(view.places[0]), withinPicture(toPicture(place)), { "stroke-width": WIDEST_GAZE * share, "data-row": row }));
+      line("gaze", pointOf(view.places[0]), pointOf(place), {
+        "stroke-width": WIDEST_GAZE * share,
+        "data-row": row,
+      }),
+    );
 }
 
 function drawMisses(view) {
-  return view.hidden.map((row) => {
-    const [guess, truth] = [view.guesses[row], view.places[view.partners[row]]].map(toPicture);
-    return line("miss", withinPicture(guess), truth);
-  });
+  return view.hidden.map((row) =>
+    line("miss", pointOf(view.guesses[row]), pointOf(view.places[view.partners[row]])),
+  );
 }
 
 function drawGuesses(view) {
-  return fociOf(view).filter(({ seen }) => !seen).map(({ place }) => {
-    const point = withinPicture(toPicture(place));
-    return guessMark(point, Math.max(radius, 20), distance(point, toPicture(place)) ? "guess beyond" : "guess");
-  });
+  return fociOf(view)
+    .filter(({ seen }) => !seen)
+    .map(({ place }) => {
+      const [point, beyond] = pinned(place);
+      return guessMark(point, Math.max(radius, 20), `guess ${beyond}`);
+    });
 }
 
 function drawScale() {
@@ -176,7 +217,7 @@ function drawScale() {
 
 function drawWorld(view) {
   const target = view.alive ? targetOf(view, view.actions) : undefined;
-  // Agents go last, so that nothing covers their numbers.
+  // Agents are the first rows. They go on top, so that nothing covers their numbers.
   const order = [...view.entities].reverse();
   byId("world").classList.toggle("limited", Boolean(view.alive && episode.sight));
   byId("world").replaceChildren(
@@ -185,20 +226,35 @@ function drawWorld(view) {
     ...(view.guesses ? drawMisses(view) : []),
     ...order.map((row) => drawEntity(view, row)),
     ...(view.guesses ? drawGuesses(view) : []),
-    ...(target === undefined ? [] : [targetMark(toPicture(view.places[0]), toPicture(view.places[target]), radius, { "data-row": target })]),
+    ...(target === undefined
+      ? []
+      : [
+          targetMark(pointOf(view.places[0]), pointOf(view.places[target]), radius, {
+            "data-row": target,
+          }),
+        ]),
     ...drawScale(),
   );
   byId("notice").hidden = Boolean(view.alive);
-  byId("notice").textContent = view.frame < state.frame
-    ? `No agent is left. This is the world at step ${view.frame}.`
-    : `Agent ${state.agent} is out. This is the world around agent ${view.viewer}.`;
+  byId("notice").textContent =
+    view.frame < state.frame
+      ? `No agent is left. This is the world at step ${view.frame}.`
+      : `Agent ${state.agent} is out. This is the world around agent ${view.viewer}.`;
 }
 
 // The panels.
 
 function bar({ name, share, taken }) {
-  const meter = share === undefined ? [] : [html("i", { style: `--share: ${share}` }), html("span", {}, percent(share))];
-  return html("div", { class: taken ? "bar taken" : "bar" }, html("span", { title: name }, name), ...meter);
+  const meter =
+    share === undefined
+      ? []
+      : [html("i", { style: `--share: ${share}` }), html("span", {}, percent(share))];
+  return html(
+    "div",
+    { class: taken ? "bar taken" : "bar" },
+    html("span", { title: name }, name),
+    ...meter,
+  );
 }
 
 /** The largest few, and the one taken, in their own order. */
@@ -211,7 +267,9 @@ function drawPerception(view) {
   const others = view.entities.length - 1;
   let text = `Agent ${state.agent} sees ${others - view.hidden.length} of ${others} other entities.`;
   if (view.guesses && view.hidden.length) {
-    const misses = view.hidden.map((row) => distance(view.guesses[row], view.places[view.partners[row]]));
+    const misses = view.hidden.map((row) =>
+      distance(view.guesses[row], view.places[view.partners[row]]),
+    );
     const mean = misses.reduce((a, b) => a + b) / misses.length;
     text += ` On average, it misplaces a hidden one by ${mean.toPrecision(2)}.`;
   }
@@ -221,18 +279,28 @@ function drawPerception(view) {
 function drawAction(view) {
   const actions = view.probabilities?.keys() ?? (view.actions === undefined ? [] : [view.actions]);
   const items = [...actions]
-    .map((action) => ({ action, share: view.probabilities?.[action], taken: action === view.actions }))
+    .map((action) => ({
+      action,
+      share: view.probabilities?.[action],
+      taken: action === view.actions,
+    }))
     .filter(({ action, share, taken }) => taken || share > 0 || action < episode.own_actions.length)
-    .map((item) => ({ ...item, name: episode.own_actions[item.action] ?? `on ${nameOf(view, targetOf(view, item.action))}` }));
+    .map((item) => ({
+      ...item,
+      name: episode.own_actions[item.action] ?? `on ${nameOf(view, targetOf(view, item.action))}`,
+    }));
   byId("action").replaceChildren(...largest(items).map(bar));
 }
 
 function drawAttention(view) {
   const foci = view.attention ? fociOf(view).filter(({ share }) => share > 0) : [];
-  const items = foci.sort((a, b) => b.share - a.share).slice(0, MOST_BARS).map(({ row, seen, place, count, share }) => {
-    const unseen = `${place ? "its guess" : "blank"} (${count > 1 ? `${count} rows` : `row ${row}`})`;
-    return { share, name: seen ? nameOf(view, row) : unseen };
-  });
+  const items = foci
+    .sort((a, b) => b.share - a.share)
+    .slice(0, MOST_BARS)
+    .map(({ row, seen, place, count, share }) => {
+      const unseen = `${place ? "its guess" : "blank"} (${count > 1 ? `${count} rows` : `row ${row}`})`;
+      return { share, name: seen ? nameOf(view, row) : unseen };
+    });
   byId("attention").replaceChildren(...items.map(bar));
 }
 
@@ -240,15 +308,25 @@ function drawSkills() {
   const { frame, agent } = state;
   const used = [...new Set(episode.skills.flat())].sort((a, b) => a - b);
   const lanes = used.map((skill) => {
-    const spells = range(steps).filter((step) => episode.alive[step][agent] && episode.skills[step][agent] === skill);
-    const lane = svg("svg", { viewBox: `0 0 ${steps} 1`, preserveAspectRatio: "none" },
+    const spells = range(steps).filter(
+      (step) => episode.alive[step][agent] && episode.skills[step][agent] === skill,
+    );
+    const lane = svg(
+      "svg",
+      { viewBox: `0 0 ${steps} 1`, preserveAspectRatio: "none" },
       ...spells.map((x) => svg("rect", { x, width: 1, height: 1 })),
-      svg("rect", { class: "now", x: frame + 0.5 - steps / 200, width: steps / 100, height: 1 }));
+      svg("rect", { class: "now", x: frame + 0.5 - steps / 200, width: steps / 100, height: 1 }),
+    );
     lane.onpointerdown = ({ clientX }) => {
       const { left, width } = lane.getBoundingClientRect();
       seek(Math.floor((steps * (clientX - left)) / width));
     };
-    return html("div", { class: spells.includes(frame) ? "lane taken" : "lane" }, `skill ${skill}`, lane);
+    return html(
+      "div",
+      { class: spells.includes(frame) ? "lane taken" : "lane" },
+      `skill ${skill}`,
+      lane,
+    );
   });
   byId("skill").replaceChildren(...lanes);
 }
@@ -266,44 +344,114 @@ function draw() {
     button.classList.toggle("out", !episode.alive[frame][index]);
   }
   byId("scrubber").value = frame;
-  byId("clock").textContent = `step ${frame} of ${steps} · return ${episode.returns[frame].toFixed(2)}`;
+  byId("clock").textContent =
+    `step ${frame} of ${steps} · return ${episode.returns[frame].toFixed(2)}`;
 }
 
 // The legend names only what this episode shows.
 
 function drawLegend() {
   const [left, middle, right, size] = [[6, 20], [32, 20], [58, 20], 14];
-  const anyTable = (test) => range(steps).some((frame) => agents.some((agent) => episode.alive[frame][agent] && test(frame, agent)));
+  const anyTable = (test) =>
+    range(steps).some((frame) =>
+      agents.some((agent) => episode.alive[frame][agent] && test(frame, agent)),
+    );
   const unseen = (frame, agent) => rows.filter((row) => episode.unseen[frame][agent][row]);
-  const hides = anyTable((frame, agent) => unseen(frame, agent).some((row) => episode.exists[frame][agent][row]));
-  const gone = anyTable((frame, agent) => unseen(frame, agent).some((row) => !episode.exists[frame][agent][row]));
+  const hides = anyTable((frame, agent) =>
+    unseen(frame, agent).some((row) => episode.exists[frame][agent][row]),
+  );
+  const gone = anyTable((frame, agent) =>
+    unseen(frame, agent).some((row) => !episode.exists[frame][agent][row]),
+  );
   const guesses = episode.guesses && anyTable((frame, agent) => unseen(frame, agent).length);
-  const several = guesses && anyTable((frame, agent) => new Set(unseen(frame, agent).map((row) => String(episode.guesses[frame][agent][row]))).size > 1);
-  const others = new Set(episode.kind.flatMap((tables, frame) =>
-    tables.flatMap((table, agent) => table.filter((_, row) => row > 0 && episode.exists[frame][agent][row]))));
+  const several =
+    guesses &&
+    anyTable(
+      (frame, agent) =>
+        new Set(unseen(frame, agent).map((row) => String(episode.guesses[frame][agent][row])))
+          .size > 1,
+    );
+  const strays = anyTable((frame, agent) =>
+    [
+      ...episode.places[frame][agent].filter((_, row) => episode.exists[frame][agent][row]),
+      ...(guesses ? unseen(frame, agent).map((row) => episode.guesses[frame][agent][row]) : []),
+    ].some((place) => pinned(place)[1]),
+  );
   const own = episode.kinds[episode.kind[0][0][0]];
 
   const entries = [
-    [true, entityMark(own, "chosen", middle, size), "The chosen agent",
-      episode.egocentric ? "The task gives only offsets, so the picture moves with it." : "Click another to choose it."],
-    [!episode.egocentric, svg("polyline", { class: "trail", points: "6,28 24,14 42,24 58,12" }), "Its path so far"],
-    ...[...others].sort((a, b) => a - b).map((kind) =>
-      [true, entityMark(episode.kinds[kind], "seen", middle, size), episode.kinds[kind].name.replace(/^./, (first) => first.toUpperCase())]),
+    [
+      true,
+      entityMark(own, "chosen", middle, size),
+      "The chosen agent",
+      episode.egocentric
+        ? "The task gives only offsets, so the picture moves with it."
+        : "Click another to choose it.",
+    ],
+    [
+      !episode.egocentric,
+      svg("polyline", { class: "trail", points: "6,28 24,14 42,24 58,12" }),
+      "Its path so far",
+    ],
+    ...episode.listed_kinds.map((kind) => [
+      true,
+      entityMark(episode.kinds[kind], "seen", middle, size),
+      episode.kinds[kind].name.replace(/^./, (first) => first.toUpperCase()),
+    ]),
     [episode.health, mark("", middle, 20, {}, ...healthBar(0.6, 0)), "Health"],
-    [episode.sight, svg("g", {}, svg("rect", { width: 64, height: 40, fill: "var(--ground)" }), svg("circle", { class: "sight", cx: 32, cy: 20, r: 16 })),
-      "How far it can see"],
-    [hides, entityMark(own, "hidden", middle, size), "Hollow: hidden from it", "This is the true place, which the agent is not told. Solid marks are those that it sees."],
-    [guesses, guessMark(middle, 18), "Where it puts the unseen",
+    [
+      episode.sight,
+      svg(
+        "g",
+        {},
+        svg("rect", { width: 64, height: 40, fill: "var(--ground)" }),
+        svg("circle", { class: "sight", cx: 32, cy: 20, r: 16 }),
+      ),
+      "How far it can see",
+    ],
+    [
+      hides,
+      entityMark(own, "hidden", middle, size),
+      "Hollow: hidden from it",
+      "This is the true place, which the agent is not told. Solid marks are those that it sees.",
+    ],
+    [
+      guesses,
+      guessMark(middle, 18),
+      "Where it puts the unseen",
       `${several ? "The policy's decoder fills each unseen row." : "The policy's decoder makes one guess, which stands for every unseen entity."} ` +
-      (gone ? "It cannot tell the hidden from those that are gone. " : "") +
-      "A faint cross lies beyond the edge."],
-    [guesses && hides, line("miss", left, right), "How wrong that is", "From a guess to the hidden entity's true place."],
-    [episode.attention, line("gaze", left, right, { "stroke-width": 10 }), "Its attention", "Wider is more."],
-    [episode.target_rows[0][0].length, targetMark(left, [44, 20], 9), "The target of its action"],
+        (gone ? "It cannot tell the hidden from those that are gone." : ""),
+    ],
+    [
+      guesses && hides,
+      line("miss", left, right),
+      "How wrong that is",
+      "From a guess to the hidden entity's true place.",
+    ],
+    [
+      episode.attention,
+      line("gaze", left, right, { "stroke-width": 10 }),
+      "Its attention",
+      "Wider is more.",
+    ],
+    [
+      episode.target_rows[0][0].length,
+      targetMark([-6, 20], [46, 20], 9),
+      "The target of its action",
+    ],
+    [strays, entityMark(own, "beyond", middle, size), "Faint: beyond the edge"],
     [true, svg("path", { class: "scale", d: "M6 16v8h52v-8" }), "A length in the task's units"],
   ];
-  const items = entries.filter(([shown]) => shown).map(([, icon, title, note]) =>
-    html("li", {}, svg("svg", { viewBox: "0 0 64 40" }, icon), html("div", {}, title, html("small", {}, note ?? ""))));
+  const items = entries
+    .filter(([shown]) => shown)
+    .map(([, icon, title, note]) =>
+      html(
+        "li",
+        {},
+        svg("svg", { viewBox: "0 0 64 40" }, icon),
+        html("div", {}, title, html("small", {}, note ?? "")),
+      ),
+    );
   byId("legend").replaceChildren(...items);
 }
 

@@ -33,10 +33,9 @@ def _as_json(recording: Recording) -> str:
     fields: dict[str, Any] = dataclasses.asdict(recording)
     # A ten-thousandth of the picture is finer than a pixel.
     place_digits = max(0, 4 - math.floor(math.log10(recording.span)))
+    digits = dict.fromkeys(("places", "guesses", "centre", "sight"), place_digits) | {"returns": 6}
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
-            digits = place_digits if name in ("places", "guesses", "centre", "sight") else 3
-            whole = value.dtype.kind != "f"
-            value = value.astype(int) if whole else np.nan_to_num(value).astype(float).round(digits)
-            fields[name] = value.tolist()
+            rounded = np.nan_to_num(value).astype(float).round(digits.get(name, 3))
+            fields[name] = (rounded if value.dtype.kind == "f" else value.astype(int)).tolist()
     return json.dumps(fields, separators=(",", ":"))

@@ -17,7 +17,7 @@ from ma2rl.run.inference import hidden_rows, partners
 from ma2rl.run.scoring import SCRIPT_PREFIX, line_up
 from ma2rl.settings import RunSettings
 
-MARGIN = 0.1
+MARGIN = 0.07
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,12 @@ class Recording:
     """True where the task gives offsets alone, so that every agent stands at the origin."""
     centre: Float[np.ndarray, " 2"]
     span: float
-    """The side of a square around `centre` that holds every entity at every frame."""
+    """The side of the square that is shown."""
     radius: float
     """Of an entity's mark, as a share of `span`."""
     kinds: list[Kind]
+    listed_kinds: list[int]
+    """Those for a legend, which leaves out the kinds that only an agent's own row has."""
     kind: Int[np.ndarray, "frame agent row"]
     places: Float[np.ndarray, "frame agent row 2"]
     exists: Bool[np.ndarray, "frame agent row"]
@@ -89,7 +91,7 @@ def record(
     observation, features, exists = trace.observation, env.layout.features, trace.exists
     entities = np.asarray(observation.entities)
     places = trace.places(entities)
-    low, high = places[exists].min(0), places[exists].max(0)
+    low, high = _bounds(places, exists)
     won = bool(trace.outcome.won[-1])
     kinds, kind = find_kinds(features, entities, exists)
     return Recording(
@@ -99,13 +101,14 @@ def record(
         seed=seed,
         sampled=sample,
         agent=agent,
-        returns=np.cumsum([0, *trace.outcome.reward], dtype=np.float32),
+        returns=np.cumsum([0, *trace.outcome.reward], dtype=float),
         won=won if won or env.has_wins else None,
         egocentric=not (env.layout.geometry and env.layout.geometry.position),
         centre=(low + high) / 2,
         span=float((high - low).max() or 1) / (1 - 2 * MARGIN),
         radius=min(0.028, 0.09 / math.sqrt(env.size.rows)),
         kinds=kinds,
+        listed_kinds=np.unique(kind[..., 1:][exists[..., 1:]]).tolist(),
         kind=kind,
         places=places,
         exists=exists,
@@ -119,6 +122,15 @@ def record(
         actions=trace.actions,
         **_workings(trace, places),
     )
+
+
+def _bounds(places: np.ndarray, exists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Around all places but those of far strays, which would shrink the rest to a dot."""
+    every = places[exists]
+    core = np.vstack([places[0][exists[0]], np.percentile(every, [10, 90], axis=0)])
+    slack = 0.2 * np.ptp(core, axis=0).max()
+    near = every.clip(core.min(0) - slack, core.max(0) + slack)
+    return near.min(0), near.max(0)
 
 
 def _workings(trace: Trace, places: np.ndarray) -> dict[str, np.ndarray]:

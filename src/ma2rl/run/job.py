@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from ma2rl.envs import AnyEnv
 from ma2rl.errors import InputError
 from ma2rl.models import ActorCritic
 from ma2rl.policy import Blueprint
@@ -12,7 +12,7 @@ from ma2rl.run.limits import check_memory
 from ma2rl.run.tensorboard import import_tensorboard
 from ma2rl.settings import Settings
 
-EnvMaker = Callable[[str], Any]
+EnvMaker = Callable[[str], AnyEnv]
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Job:
     """Settings, tasks and a blueprint that are known to fit together."""
 
     settings: Settings
-    envs: dict[str, Any]
-    eval_envs: dict[str, Any]
+    envs: dict[str, AnyEnv]
+    eval_envs: dict[str, AnyEnv]
     blueprint: Blueprint
     shapes: ActorCritic
     """Networks of the right shapes, whose values mean nothing."""

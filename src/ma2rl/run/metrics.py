@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ma2rl.envs import Env
+from ma2rl.envs import AnyEnv
 from ma2rl.learn.update import Report
 from ma2rl.rollout.evaluate import Episodes
 
 
-def update_metrics(report: Report, envs: dict[str, Env[Any]], slots: int) -> dict[str, Any]:
+def update_metrics(report: Report, envs: dict[str, AnyEnv], slots: int) -> dict[str, Any]:
     """One seed's losses, and for each task the sampled episodes that ended in this update."""
     line: dict[str, Any] = {name: _rounded(value) for name, value in report.metrics.items()}
     tally = report.tally

@@ -1,13 +1,12 @@
 """What is left to do in a study's folder, and every reason why it could not be done."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ma2rl.envs import make_env
+from ma2rl.envs import AnyEnv, make_env
 from ma2rl.errors import InputError
-from ma2rl.policy import POLICY_FILE, load_policy
+from ma2rl.policy import POLICY_FILE, Blueprint, load_policy
 from ma2rl.policy.file import read_blueprint
 from ma2rl.run.config import CONFIG_FILE, located, with_run
 from ma2rl.run.folder import METRICS_FILE, RunFolder
@@ -45,32 +44,45 @@ def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -
             folder.position()  # Refuses a damaged checkpoint.
             unfinished[run.folder] = settings
 
-    envs = functools.cache(make_env)
-    jobs: dict[tuple[str, str], Job] = {}
-
-    def job_of(run: PlannedRun) -> Job:
-        """Seeds share a job. A fine-tune's has its source's blueprint, trained yet or not."""
-        if (key := (run.algo, run.experiment)) not in jobs:
-            if RunFolder(out / run.folder).holds(POLICY_FILE):
-                blueprint = read_blueprint(out / run.folder)
-            elif run.source_folder:
-                blueprint = job_of(by_folder[run.source_folder]).blueprint
-            else:
-                outside = run.settings.run.init_from
-                blueprint = load_policy(outside).blueprint if outside else None
-            with located(f"the experiment {run.experiment!r}, with {run.algo}"):
-                jobs[key] = Job.checked(run.settings, envs, blueprint)
-                if check_memory:
-                    jobs[key].check_memory()
-        return jobs[key]
-
+    jobs = _Jobs(by_folder, out, check_memory)
     pending = []
     for name, settings in unfinished.items():
         run = by_folder[name]
-        job_of(run)
+        jobs.checked(run)
         waits = run.source_folder in unfinished and not RunFolder(out / name).holds(POLICY_FILE)
         pending.append(PendingRun(name, settings, run.source_folder if waits else None))
     return pending
+
+
+class _Jobs:
+    """Checks each algorithm on each experiment once, and makes each task once."""
+
+    def __init__(self, runs: dict[Path, PlannedRun], out: Path, check_memory: bool) -> None:
+        self._runs, self._out, self._check_memory = runs, out, check_memory
+        self._jobs: dict[tuple[str, str], Job] = {}
+        self._envs: dict[str, AnyEnv] = {}
+
+    def checked(self, run: PlannedRun) -> Job:
+        def env(task: str) -> AnyEnv:
+            if task not in self._envs:
+                self._envs[task] = make_env(task, run.settings.run)
+            return self._envs[task]
+
+        if (key := (run.algo, run.experiment)) not in self._jobs:
+            blueprint = self._inherited(run)
+            with located(f"the experiment {run.experiment!r}, with {run.algo}"):
+                self._jobs[key] = Job.checked(run.settings, env, blueprint)
+                if self._check_memory:
+                    self._jobs[key].check_memory()
+        return self._jobs[key]
+
+    def _inherited(self, run: PlannedRun) -> Blueprint | None:
+        if RunFolder(self._out / run.folder).holds(POLICY_FILE):
+            return read_blueprint(self._out / run.folder)
+        if run.source_folder:  # Which need not have trained yet.
+            return self.checked(self._runs[run.source_folder]).blueprint
+        outside = run.settings.run.init_from
+        return load_policy(outside).blueprint if outside else None
 
 
 def _with_source(run: PlannedRun, out: Path) -> Settings:
