@@ -105,3 +105,12 @@ def test_fine_tuning_inherits_the_architecture_and_refuses_another(untrained_fil
     for name, value in (("hidden", 7), ("algo", "ma2rl-no-de")):
         with pytest.raises(InputError, match=name):
             resolve(tuning | {name: value})
+
+
+def test_a_family_sets_its_own_discount_unless_the_user_or_the_paper_does():
+    def gamma(**chosen):
+        return resolve(chosen).learn.gamma
+
+    assert gamma(tasks=["spread:3"]) == gamma(tasks=["spread:3,sight=0.8"], algo="asn") == 0.9
+    assert gamma(tasks=["smax:3m"]) == gamma(tasks=["spread:3"], preset="paper") == 0.99
+    assert gamma(tasks=["spread:3"], gamma=0.5) == 0.5

@@ -4,23 +4,32 @@ Each command imports JAX only once it runs, which keeps `--help` quick.
 """
 
 import gc
-import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import tyro
 
+from ma2rl.cli.check_env import CheckEnv
 from ma2rl.cli.evaluate import Eval
+from ma2rl.cli.export import Export
+from ma2rl.cli.replay import Replay
+from ma2rl.cli.report import Report
+from ma2rl.cli.sweep import Sweep
 from ma2rl.cli.tasks import Tasks
 from ma2rl.cli.train import Train
 from ma2rl.errors import InputError, TrainingError
 
-COMMANDS: dict[str, Any] = {"train": Train, "eval": Eval, "tasks": Tasks}
-for _name in ("check-env", "sweep", "report", "replay", "export"):
-    _module = f"{__name__}.{_name.replace('-', '_')}"
-    if importlib.util.find_spec(_module):
-        COMMANDS[_name] = getattr(importlib.import_module(_module), _name.title().replace("-", ""))
+COMMANDS: dict[str, Any] = {
+    "train": Train,
+    "eval": Eval,
+    "tasks": Tasks,
+    "check-env": CheckEnv,
+    "sweep": Sweep,
+    "report": Report,
+    "replay": Replay,
+    "export": Export,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

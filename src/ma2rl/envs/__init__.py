@@ -5,7 +5,7 @@ import functools
 import importlib
 import itertools
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,17 @@ from ma2rl.envs.host import HostEnv
 from ma2rl.errors import InputError, unknown
 from ma2rl.settings import RunSettings
 
-__all__ = ["AnyEnv", "Catalogue", "Env", "HostEnv", "Task", "TaskSource", "families", "make_env"]
+__all__ = [
+    "AnyEnv",
+    "Catalogue",
+    "Env",
+    "HostEnv",
+    "Task",
+    "TaskSource",
+    "families",
+    "family_defaults",
+    "make_env",
+]
 
 AnyEnv = Env[Any] | HostEnv
 TaskSource = str | factories.Factory
@@ -55,6 +65,12 @@ def families() -> dict[str, Family]:
         for module in pkgutil.iter_modules(__path__)
     )
     return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+
+
+def family_defaults(task: str) -> Mapping[str, Any]:
+    """The settings that a task's family prefers. A user's own task has none."""
+    family = families().get(task.partition(":")[0].strip())
+    return family.defaults if family else {}
 
 
 def make_env(text: str, run: RunSettings = DEFAULTS, *, strict: bool = True) -> AnyEnv:

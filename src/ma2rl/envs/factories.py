@@ -79,7 +79,8 @@ def function_name(factory: Factory) -> str:
     """A name in the form of a task's, with those of a partial's arguments that are plain words."""
     options: Mapping[Any, Any] = {}
     if isinstance(factory, functools.partial):
-        factory, options = factory.func, dict(enumerate(factory.args)) | factory.keywords
+        options = dict(enumerate(factory.args)) | factory.keywords
+        factory = factory.func
     named: Any = factory if hasattr(factory, "__name__") else type(factory)
     plain = (
         f"{key}={value}"

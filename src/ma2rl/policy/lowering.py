@@ -191,18 +191,18 @@ class _Graph:
                 parts = (op("Unsqueeze", x, constant([params["axis"]])) for x in xs)
                 return op("Concat", *parts, axis=params["axis"])
             case "split":
-                starts = itertools.accumulate(params["sizes"], initial=0)
+                offsets = itertools.accumulate(params["sizes"], initial=0)
                 return [
                     self._window(xs[0], lengths([start]), {params["axis"]: size})
-                    for start, size in zip(starts, params["sizes"], strict=False)
+                    for start, size in zip(offsets, params["sizes"], strict=False)
                 ]
             case "slice":
                 starts, ends = lengths(params["start_indices"]), lengths(params["limit_indices"])
                 strides = constant(params["strides"] or [1] * len(shape))
                 return op("Slice", *xs, starts, ends, constant(range(len(shape))), strides)
             case "dynamic_slice":
-                starts = (op("Unsqueeze", self.cast(x, np.int64), constant([0])) for x in xs[1:])
-                return self._window(xs[0], op("Concat", *starts, axis=0), dict(enumerate(shape)))
+                corner = (op("Unsqueeze", self.cast(x, np.int64), constant([0])) for x in xs[1:])
+                return self._window(xs[0], op("Concat", *corner, axis=0), dict(enumerate(shape)))
             case "gather" if picked := self._gather(equation, *xs):
                 return picked
         raise InputError(f"This network uses JAX's {name} in a way that export does not cover.")

@@ -103,7 +103,8 @@ class Policy:
             rng: Sample with this generator, as in training, in place of acting greedily.
         """
         observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
-        size = Size(*observation.visible.shape, observation.target_rows.shape[-1])
+        agents, rows = observation.visible.shape
+        size = Size(agents, rows, observation.target_rows.shape[-1])
         # Agents act one by one, so only the rest of the size can bind the weights.
         own_size = size._replace(agents=self.blueprint.size.agents)
         self.blueprint.check_fits("this input", self.layout, own_size)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -105,7 +105,7 @@ class HostEvaluator:
 
 def host_steps(
     env: HostEnv, player: Player, episodes: int, seed: int, run: RunSettings
-) -> Iterator[tuple[Step, Observation]]:
+) -> Generator[tuple[Step, Observation], None, None]:
     """Evaluation's episodes in order: each step in NumPy arrays, and the state that it led to."""
     with contextlib.closing(HostEvaluator(env, dataclasses.replace(run, workers=1))) as evaluator:
         for _, step, successor in evaluator.rounds(player, episodes, seed):

@@ -86,11 +86,12 @@ def complete(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = No
             )
     values = {**chosen, **(inherited or {})}
 
+    from ma2rl.envs import family_defaults
     from ma2rl.models import find_algorithm
 
     preset = values.get("preset", RunSettings.preset)
     algorithm = find_algorithm(values.get("algo", RunSettings.algo))
-    shared = PAPER_PRESET if preset == "paper" else {}
+    shared = PAPER_PRESET if preset == "paper" else family_defaults(values["tasks"][0])
     return Settings.from_values({**shared, **algorithm.presets.get(preset, {}), **values})
 
 

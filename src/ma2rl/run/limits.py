@@ -66,9 +66,9 @@ def memory_needed(
 
 def available_memory() -> float:
     """Bytes on the accelerators if there are any, else of this machine or its container."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
-    if all(limits):
-        return sum(limits)
+    on_devices = [(each.memory_stats() or {}).get("bytes_limit", 0) for each in jax.local_devices()]
+    if all(on_devices):
+        return sum(on_devices)
     limits = [math.inf]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -92,7 +92,7 @@ def _activations(network: Network, size: Size, features: int) -> int:
         mask = jax.ShapeDtypeStruct((count, size.rows), bool)
         entities = jax.ShapeDtypeStruct((count, size.rows, features), np.float32)
         targets = jax.ShapeDtypeStruct((count, size.targets), np.int32)
-        return _bytes(jax.eval_shape(kept, View(entities, mask, mask, targets)))  # type: ignore[arg-type]
+        return _bytes(jax.eval_shape(kept, View(entities, mask, mask, targets)))
 
     return for_batch(2) - for_batch(1)  # The weights, which are kept once, cancel.
 
