@@ -1,4 +1,4 @@
-"""Runs JaxMARL's recurrent MAPPO script for SMAX, unchanged, and prints a JSON line per update.
+"""Runs JaxMARL's recurrent MAPPO script for SMAX, unchanged, and logs a JSON line per update.
 
 Start it with a Python that has the script's own dependencies. It never returns early: the
 caller stops it once it has seen enough.
@@ -17,6 +17,7 @@ SETTINGS = "baselines/MAPPO/config/mappo_homogenous_rnn_smax.yaml"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
+    parser.add_argument("log", type=Path)
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--envs", type=int, required=True)
     arguments = parser.parse_args()
@@ -30,7 +31,9 @@ def main() -> None:
     def log(metrics: dict[str, Any]) -> None:
         # The script labels an update with the steps taken before it.
         steps = int(metrics["env_step"]) + steps_per_update
-        print(json.dumps({"steps": steps, "win_rate": float(metrics["win_rate"])}), flush=True)
+        line = {"steps": steps, "win_rate": float(metrics["win_rate"])}
+        with arguments.log.open("a", encoding="utf-8") as file:
+            print(json.dumps(line), file=file)
 
     script["wandb"].log = log
     train = jax.jit(script["make_train"](config))

@@ -27,7 +27,7 @@ def empty_folder(tmp_path_factory, monkeypatch):
         ("train --tasks spread:three", "number of agents"),
         ("train --tasks spread:0", "from 1 to"),
         ("train --tasks spread:99999999", "from 1 to"),
-        ("train --tasks spread:1000 --envs 65536", "GB"),
+        ("train --tasks spread:1000 --envs 65536", "GiB"),
         ("train --tasks spread:3,site=1", "Did you mean 'sight'"),
         ("train --tasks spread:3,sight", "key=value"),
         ("train --tasks spread:3,sight=far", "sight must be a number"),

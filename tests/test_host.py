@@ -152,7 +152,7 @@ def test_tasks_of_two_sizes_train_and_resume_afresh(tmp_path, capsys):
     assert list(lines[0]["train"]) == [f"zoo:Lottery,0={n},own_actions=0" for n in (1, 2)]
     for got in (got for line in lines for got in line["train"].values()):
         # This would be more, were a lost episode's reward credited to a new one.
-        assert got["return_mean"] == pytest.approx(4 - 3 * got["win_rate"], abs=1e-4)
+        assert got["return_mean"] == pytest.approx(4 - 3 * (got["win_rate"] or 0), abs=1e-4)
 
 
 class Restless(toys.Toy):

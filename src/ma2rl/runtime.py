@@ -21,9 +21,13 @@ CPU_COMPILER_OPTIONS = {
     # compile and slow to run.
     "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
-    # The first would remove the barriers of `kernels` before fusion. The second splits operations
-    # over threads, but every core already has a device to run.
-    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": ",".join(
+        [
+            "cse_barrier_expander",  # It would remove the barriers of `kernels` before fusion.
+            "small-while-loop-hoisting",  # It fails on a loop that holds a barrier.
+            "cpu-parallel-task-assigner",  # Every core already has a device to run.
+        ]
+    ),
     # Reusing buffers keeps a device's work in its core's cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }

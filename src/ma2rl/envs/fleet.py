@@ -47,7 +47,8 @@ def step_dtype(env: HostEnv) -> np.dtype:
 
 
 def unpacked(kind: type[Record], records: np.ndarray) -> Record:
-    return kind(**{name: records[name] for name in records.dtype.names or ()})
+    fields: dict[str, Any] = {name: records[name] for name in records.dtype.names or ()}
+    return kind(**fields)
 
 
 class Fleet:

@@ -29,7 +29,8 @@ class RowEmbedding(eqx.Module):
 def log_counts(view: View, columns: tuple[int, ...]) -> Float[Array, " counted"]:
     """How many rows of each counted kind the view holds, on a scale that suits any team size."""
     totals = [view.entities[:, column].sum() for column in columns]
-    return jnp.log1p(jnp.stack(totals)) if totals else jnp.zeros(0)
+    # A user's flag may be -1 where it does not hold.
+    return jnp.log1p(jnp.maximum(jnp.stack(totals), 0)) if totals else jnp.zeros(0)
 
 
 class RowVAE(eqx.Module):

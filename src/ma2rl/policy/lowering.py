@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Literal
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ma2rl.errors import InputError
@@ -23,6 +23,8 @@ OPSET = 18
 # A value in the graph is its name. An axis length is an int, or one of JAX's symbolic sums.
 Value = str
 Length = Any
+# A `JaxprEqn`. JAX's own annotation does not say that its operands are arrays.
+Equation = Any
 
 SAME_IN_ONNX = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "max", "min", "neg")},
@@ -132,7 +134,7 @@ class _Graph:
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, equation: JaxprEqn, *xs: Value) -> Value | list[Value]:
+    def _apply(self, equation: Equation, *xs: Value) -> Value | list[Value]:
         op, constant, lengths = self.op, self.constant, self.lengths
         name, params = equation.primitive.name, equation.params
         shapes = [atom.aval.shape for atom in equation.invars]
@@ -222,7 +224,7 @@ class _Graph:
         stretched = any(old.get(axis, 1) != length for axis, length in enumerate(after))
         return self.op("Expand", x, self.lengths(after)) if stretched else x
 
-    def _dot(self, equation: JaxprEqn, *xs: Value) -> Value:
+    def _dot(self, equation: Equation, *xs: Value) -> Value:
         summed, shared = equation.params["dimension_numbers"]
         ranks = [atom.aval.ndim for atom in equation.invars]
         xs = tuple(self.cast(x, equation.outvars[0].aval.dtype) for x in xs)  # One may be a mask.
@@ -240,7 +242,7 @@ class _Graph:
         ends = self.op("Add", starts, self.lengths(list(sizes.values())))
         return self.op("Slice", x, starts, ends, self.constant(list(sizes)))
 
-    def _gather(self, equation: JaxprEqn, x: Value, indices: Value) -> Value | None:
+    def _gather(self, equation: Equation, x: Value, indices: Value) -> Value | None:
         """Indexing by numbers and slices, or by one array of row numbers that a batch shares."""
         op, constant, lengths = self.op, self.constant, self.lengths
         numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]

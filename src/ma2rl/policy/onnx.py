@@ -69,7 +69,8 @@ def check(content: bytes, policy: Policy) -> float:
 
 def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
     blueprint = policy.blueprint
-    batch, rows, targets = jax.export.symbolic_shape("batch, rows, targets")
+    axes: Any = jax.export.symbolic_shape("batch, rows, targets")
+    batch, rows, targets = axes
     if not find_algorithm(blueprint.algo).any_size:
         _, rows, targets = blueprint.size
     memory = jax.eval_shape(lambda: policy.networks.actor.blank_memory(rows))

@@ -83,7 +83,7 @@ class HostEvaluator:
         while (episode < episodes).any():
             observation = unpacked(Observation, records["next"])
             actions, memory, output = self._move(player, observation, memory, keys[episode], time)
-            actions = np.asarray(actions)
+            actions = jax.device_get(actions)
             records = fleet.advance(0, actions, seeds[episode + copies])
             outcome = unpacked(Outcome, records["outcome"])
             step = Step(observation, actions, output, outcome)

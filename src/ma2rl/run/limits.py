@@ -92,7 +92,8 @@ def _activations(network: Network, size: Size, features: int) -> int:
         mask = jax.ShapeDtypeStruct((count, size.rows), bool)
         entities = jax.ShapeDtypeStruct((count, size.rows, features), np.float32)
         targets = jax.ShapeDtypeStruct((count, size.targets), np.int32)
-        return _bytes(jax.eval_shape(kept, View(entities, mask, mask, targets)))
+        shapes: Any = (entities, mask, mask, targets)
+        return _bytes(jax.eval_shape(kept, View(*shapes)))
 
     return for_batch(2) - for_batch(1)  # The weights, which are kept once, cancel.
 

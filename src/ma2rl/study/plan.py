@@ -21,7 +21,11 @@ MAX_RUNS = 10_000
 # Each list of a study, and the setting that it varies.
 LISTS = {"algos": "algo", "seeds": "seed"}
 # Weights depend on the number of devices, and a study's should not depend on who runs it.
-STUDY_DEFAULTS: dict[str, Any] = {"algos": (RunSettings.algo,), "seeds": (RunSettings.seed,), "devices": 1}
+STUDY_DEFAULTS: dict[str, Any] = {
+    "algos": (RunSettings.algo,),
+    "seeds": (RunSettings.seed,),
+    "devices": 1,
+}
 
 
 @dataclass(frozen=True)
