@@ -38,7 +38,7 @@ class Warehouse(ParallelEnv):
             "target_rows": list(range(robots, rows)),
             "features": FEATURES,
             "own_actions": list(MOVES),
-            "geometry": {"offset": ("dx", "dy")},
+            "geometry": {"offset": ("dx", "dy"), "distance": "distance"},
         }
         self.actions = spaces.Discrete(len(MOVES) + self.orders)
         self.observations = spaces.Dict(

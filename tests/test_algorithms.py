@@ -271,13 +271,14 @@ AUTOENCODING = {
     "kl": {"encoder", "state_vae"},
     "reconstruction": INFERENCE,  # Eq. 6 must leave the state VAE alone.
 }
+GUESSING = {"inference": INFERENCE | {"decoder"}}
 
 
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
         (Case("ma2rl", "paper"), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
-        (Case("ma2rl", "default"), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
+        (Case("ma2rl", "default"), {"policy": ACTING, **AUTOENCODING, **GUESSING}),
         (Case("ma2rl-no-de", "default"), {"policy": ACTING, **AUTOENCODING}),
         (Case("ma2rl-no-re", "default"), {"policy": ACTING | {"separate_decoder"}, **AUTOENCODING}),
         (Case("ma2rl-no-mae", "default"), {"policy": ACTING}),

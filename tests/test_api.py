@@ -59,7 +59,7 @@ def test_act_ignores_the_order_of_other_rows(policy):
     order = np.array([0, 4, 5, 1, 3, 2])
     shuffled = play(policy, entities[:, :, order], visible[..., order], np.argsort(order)[TARGETS])
     usual = play(policy, entities, visible)
-    assert_same_play(shuffled, usual)
+    assert_same_play(shuffled, (usual[0], usual[1][:, order]))
     assert (usual[0] >= 2).any()  # Some chose targets.
 
 
@@ -68,7 +68,18 @@ def test_an_agent_acts_alike_alone_and_with_padding(policy):
     present = np.arange(ROWS + 3)[None] < ROWS
     alone = play(policy, entities[:, :1], visible[:, :1], present=present)
     actions, memory = play(policy, entities[:, :, :ROWS], visible[..., :ROWS])
-    assert_same_play(alone, (actions[:, :1], memory[:1]))
+    assert_same_play((alone[0], alone[1][:, :ROWS]), (actions[:, :1], memory[:1]))
+
+
+def test_rows_may_come_and_go_within_an_episode(policy):
+    (entities, visible), memory, padded_memory = episode(), None, None
+    for table, seen, rows in zip(entities, visible, (ROWS - 1, ROWS, ROWS - 1), strict=True):
+        present = np.broadcast_to(np.arange(ROWS) < rows, seen.shape)
+        expected, padded_memory = policy.act(
+            table, seen, padded_memory, target_rows=[3], present=present
+        )
+        actions, memory = policy.act(table[:, :rows], seen[:, :rows], memory, target_rows=[3])
+        assert_same_play((actions, memory), (expected, padded_memory[:, :rows]))
 
 
 def test_act_keeps_to_the_action_mask_when_it_samples(policy):

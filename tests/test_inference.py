@@ -21,7 +21,7 @@ LAYOUT = Layout(
 GONE = None
 
 
-def episode(agent, others, seen, guesses=None, alive=True):
+def episode(agent, others, seen, guesses=None, alive=True, identified=False):
     """One agent on a line. Each argument lists, step by step, places in the world or flags."""
 
     def table(own, places):
@@ -40,7 +40,8 @@ def episode(agent, others, seen, guesses=None, alive=True):
         action_mask=None,
         alive=and_final(np.broadcast_to(alive, len(agent)))[:, None],
     )
-    output = guesses and Output(None, inferred=np.array(list(map(table, agent, guesses)), float))
+    inferred = np.array(list(map(table, agent, guesses or ())), float)
+    output = guesses and Output(None, inferred=inferred, identified=identified)
     return Trace(LAYOUT, observation, None, output, None)
 
 
@@ -58,6 +59,11 @@ def test_guesses_are_matched_to_hidden_entities_by_assignment():
     # In row order the errors would be 2 and 4. Each to its nearest would use one entity twice.
     trace = episode([0], [[0, 9, 5]], [[0, 1, 0]], guesses=[[2, 5, 1]])
     assert errors(trace).inferred == approx((3 + 1) / 2)
+
+
+def test_a_guess_with_an_identity_answers_for_its_own_entity():
+    trace = episode([0], [[0, 9, 5]], [[0, 1, 0]], guesses=[[2, 5, 1]], identified=True)
+    assert errors(trace).inferred == approx((2 + 4) / 2)
 
 
 def test_an_entity_never_seen_in_this_episode_is_put_at_the_mean():

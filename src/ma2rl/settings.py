@@ -91,6 +91,7 @@ class LearnSettings:
     vae_weight: float = setting(0.01, "Weight of each VAE's loss (eq. 2).")
     kl_weight: float = setting(1e-5, "Weight of the VAEs' KL divergence from a unit Gaussian.")
     reconstruction_weight: float = setting(0.01, "Weight of the reconstruction loss (eq. 6).")
+    inference_weight: float = setting(0.01, "Weight of the error in guessed hidden rows.")
     autoencoder_steps: int = setting(
         1, "Steps of each chunk, drawn anew each time, that get the autoencoder losses.", low=1
     )

@@ -29,6 +29,8 @@ class Geometry:
     position: tuple[str, str] | None = None
     """The observer's position in the world, in row 0."""
     position_scale: float = 1.0
+    distance: str | None = None
+    """The offset's length, on the offset's scale."""
 
 
 @dataclass(frozen=True)

@@ -144,17 +144,18 @@ def checked_layout(task: str, layout: Layout) -> Layout:
         for name in names(field, values):
             if name not in features:
                 raise InputError(f"In {task}'s {field}: {unknown('feature', name, features)}")
-        if field != "counted" and len(values) != 2:
+        if field in ("geometry.offset", "geometry.position") and len(values) != 2:
             raise InputError(f"In {task}, {field} must name two features, not {values!r}.")
         return tuple(values)
 
     if (geometry := layout.geometry) is not None:
-        position = geometry.position
+        position, distance = geometry.position, geometry.distance
         geometry = Geometry(
             columns("geometry.offset", geometry.offset),
             float(geometry.offset_scale),
             None if position is None else columns("geometry.position", position),
             float(geometry.position_scale),
+            None if distance is None else columns("geometry.distance", [distance])[0],
         )
     return dataclasses.replace(
         layout,

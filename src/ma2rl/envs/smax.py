@@ -37,7 +37,7 @@ LAYOUT = Layout(
     own_actions=("up", "right", "down", "left", "stop"),
     targeted=True,
     counted=("ally", "enemy"),
-    geometry=Geometry(("dx", "dy"), OFFSET_SCALE, ("x", "y"), POSITION_SCALE),
+    geometry=Geometry(("dx", "dy"), OFFSET_SCALE, ("x", "y"), POSITION_SCALE, "distance"),
 )
 
 

@@ -25,7 +25,7 @@ LAYOUT = Layout(
     family="spread",
     features=("self", "agent", "landmark", "dx", "dy", "distance", "vx", "vy", "x", "y"),
     own_actions=("stay", "right", "left", "up", "down"),
-    geometry=Geometry(offset=("dx", "dy"), offset_scale=OFFSET_SCALE, position=("x", "y")),
+    geometry=Geometry(("dx", "dy"), OFFSET_SCALE, position=("x", "y"), distance="distance"),
 )
 
 

@@ -45,7 +45,7 @@ def make_layout(family: str, *, own_position: bool) -> Layout:
         own_actions=OWN_ACTIONS,
         targeted=True,
         counted=("ally", "enemy"),
-        geometry=Geometry(("dx", "dy"), OFFSET_SCALE, position, POSITION_SCALE),
+        geometry=Geometry(("dx", "dy"), OFFSET_SCALE, position, POSITION_SCALE, "distance"),
     )
 
 

@@ -111,6 +111,7 @@ def minibatch_loss(
         "state_vae": settings.vae_weight,
         "kl": settings.kl_weight,
         "reconstruction": settings.reconstruction_weight,
+        "inference": settings.inference_weight,
     }
     for prefix, network, inputs, network_keys in (
         ("", networks.actor, (views, truth, recalled), keys[0]),

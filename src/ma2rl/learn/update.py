@@ -99,7 +99,9 @@ def update(
     normaliser = learner.normaliser.updated(mean, variance, settings.value_decay)
 
     batches = [
-        to_chunks(make_batch(*each, learner.normaliser, normaliser), settings.chunk)
+        _without_later_memory(
+            to_chunks(make_batch(*each, learner.normaliser, normaliser), settings.chunk)
+        )
         for each in zip(stacked, estimates, strict=True)
     ]
     # A device's first environment lends it a key of its own.
@@ -157,6 +159,16 @@ def to_chunks(batch: Batch, length: int) -> Batch:
         return leaf.reshape(len(leaf) // length, length, *leaf.shape[1:]).swapaxes(0, 1)
 
     return merge_axes(jax.tree.map(cut, batch), 1)
+
+
+def _without_later_memory(chunks: Batch) -> Batch:
+    """A loss reads only the memory that a chunk starts with, so minibatches need copy no more."""
+
+    def memories(batch: Batch) -> tuple[Array, Array]:
+        return batch.decision.memory, batch.critic_memory
+
+    trimmed: Batch = eqx.tree_at(memories, chunks, replace_fn=lambda memory: memory[:1])
+    return trimmed
 
 
 def minibatch_order(

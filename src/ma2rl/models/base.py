@@ -25,6 +25,8 @@ class Output(eqx.Module):
     """For display: the share of the agent's attention on each row."""
     inferred: Float[Array, "row feature"] | None = None
     """For display: what the network puts in the place of each hidden row."""
+    identified: bool = eqx.field(static=True, default=False)
+    """Whether an inferred row stands for that row's own entity, and not for any hidden one."""
 
 
 class Network(eqx.Module):

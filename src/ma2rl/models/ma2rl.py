@@ -6,14 +6,13 @@ from typing import Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ma2rl.models.action_decoders import CompactDecoder, PublishedDecoder
 from ma2rl.models.base import ActorCritic, Algorithm, Losses, Memory, Network, Output
+from ma2rl.models.beliefs import Beliefs, Sightings
 from ma2rl.models.parts import EntityCritic, RowEmbedding, RowVAE
 from ma2rl.nn import GRU, MLP, Gaussian, Linear, Rng, gumbel_softmax, masked_mean
-from ma2rl.nn.layers import parameter
 from ma2rl.settings import ModelSettings
 from ma2rl.types import Layout, Noise, Size, View
 
@@ -28,6 +27,12 @@ class Percept(NamedTuple):
     rows: Float[Array, "row width"]
     observed: Gaussian
     gru_input: Float[Array, " gates"]
+    sightings: Sightings | None
+
+
+class Recalled(NamedTuple):
+    state: Float[Array, " memory"]
+    sightings: Sightings | None
 
 
 class MA2RL(Network):
@@ -38,7 +43,7 @@ class MA2RL(Network):
     masked_head: Linear
     skill_head: Linear
     separate_decoder: MLP | None
-    inferred_tag: Float[Array, " width"] | None
+    beliefs: Beliefs | None
     action_decoder: CompactDecoder | PublishedDecoder
     state_vae: RowVAE | None
     filling: Filling = eqx.field(static=True)
@@ -80,14 +85,13 @@ class MA2RL(Network):
             else None
         )
         self.separate_decoder = mlp(decoder_sizes) if filling == "separate" else None
-        tagged = compact and filling != "none"
-        self.inferred_tag = parameter(np.zeros(settings.width)) if tagged else None
+        self.beliefs = Beliefs(layout, settings, rng) if compact and filling != "none" else None
 
     def blank_memory(self, rows: int) -> Memory:
-        return jnp.zeros(self.gru.width)
+        return jnp.zeros(self.gru.width if self.beliefs is None else (rows, self.beliefs.columns))
 
     def blank_noise(self, rows: int) -> Noise:
-        # Hidden rows differ by their noise alone, so the compact layers decode one for them all.
+        # Decoded rows differ by their noise alone, so the compact layers decode one for them all.
         row_draws = 1 if self.settings.layers == "compact" else rows
         return Noise.zeros(
             draws=FIRST_ROW_DRAW + row_draws,
@@ -99,14 +103,20 @@ class MA2RL(Network):
         rows = self.embed(view.entities)
         observed = Gaussian.from_output(self.encoder(rows)).product(view.visible)  # Eq. 2 and 3
         sample = observed.sample(noise.normal[OBSERVED_DRAW])
-        return Percept(rows, observed, self.gru.project(sample))
+        sightings = None if self.beliefs is None else self.beliefs.sighted(view)
+        return Percept(rows, observed, self.gru.project(sample), sightings)
 
-    def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Memory, Memory]:
-        memory = self.gru.step(percept.gru_input, memory)  # Eq. 4
-        return memory, memory
+    def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Recalled, Memory]:
+        if self.beliefs is None:
+            state = self.gru.step(percept.gru_input, memory)  # Eq. 4
+            return Recalled(state, None), state
+        state, sightings = self.beliefs.unpack(memory)
+        state = self.gru.step(percept.gru_input, state)
+        sightings = self.beliefs.updated(sightings, percept.sightings)
+        return Recalled(state, sightings), self.beliefs.pack(state, sightings)
 
-    def decide(self, view: View, percept: Percept, recalled: Memory, noise: Noise) -> Output:
-        masked = Gaussian.from_output(self.masked_head(recalled))  # Eq. 4
+    def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Noise) -> Output:
+        masked = Gaussian.from_output(self.masked_head(recalled.state))  # Eq. 4
         integrated = percept.observed.times(masked)  # Eq. 5
         skill_logits = self.skill_head(integrated.sample(noise.normal[INTEGRATED_DRAW]))
         skill = gumbel_softmax(skill_logits, noise.gumbel, noise.skill)  # Eq. 7
@@ -115,18 +125,25 @@ class MA2RL(Network):
         decoder = {"reused": self.decoder, "separate": self.separate_decoder}.get(self.filling)
         if decoder is not None:  # Eq. 8
             decoded = decoder(masked.sample(noise.normal[FIRST_ROW_DRAW:]))
-            filler = self.embed(decoded)
-            if self.inferred_tag is not None:  # Lets attention tell a guess from a sighting.
-                filler += self.inferred_tag
-            filler = jnp.broadcast_to(filler, rows.shape)
+            inferred, filler = self._fill(view, recalled, decoded)
             rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
-            inferred = jnp.broadcast_to(decoded, view.entities.shape)
 
         own = self.embed(view.entities[0])
         logits, attention = self.action_decoder(view, own, rows, mask, skill)  # Eq. 9 to 12
-        return Output(logits, skill, attention, inferred)
+        return Output(logits, skill, attention, inferred, identified=self.beliefs is not None)
 
-    def losses(self, view: View, truth: View, recalled: Memory, key: PRNGKeyArray) -> Losses:
+    def _fill(
+        self, view: View, recalled: Recalled, decoded: Float[Array, "draw feature"]
+    ) -> tuple[Float[Array, "row feature"], Float[Array, "row width"]]:
+        """A guess at every row, and the same as the action decoder reads it."""
+        if self.beliefs is None:
+            return decoded, decoded
+        guess = self.beliefs.guess(recalled.sightings, view, decoded)
+        if self.filling == "reused":  # A guess answers to the truth, and not to the policy's loss.
+            guess = jax.lax.stop_gradient(guess)
+        return guess.rows, self.embed(guess.rows) + self.beliefs.tags(guess)
+
+    def losses(self, view: View, truth: View, recalled: Recalled, key: PRNGKeyArray) -> Losses:
         if self.decoder is None or self.state_vae is None:
             return {}
         normal = jax.random.normal(key, (2, 1 + len(view.entities), self.settings.latent))
@@ -136,11 +153,11 @@ class MA2RL(Network):
         seen = observation_vae.encode(self.embed(view.entities))
         actual = self.state_vae.encode(truth.entities)
 
-        masked = Gaussian.from_output(self.masked_head(recalled))
+        masked = Gaussian.from_output(self.masked_head(recalled.state))
         integrated = seen.product(view.visible).times(masked).sample(integrated_draw)
         # Were both sides to learn from eq. 6, a constant would satisfy it.
         states = jax.lax.stop_gradient(actual.product(truth.present).sample(states_draw))
-        return {
+        losses = {
             "observation_vae": observation_vae.error(  # Eq. 2
                 seen.sample(row_draws[0]), view.entities, view.visible
             ),
@@ -151,6 +168,11 @@ class MA2RL(Network):
             + masked_mean(actual.kl_from_unit(), truth.present),
             "reconstruction": jnp.square(states - integrated).sum(),  # Eq. 6
         }
+        if self.beliefs is not None and self.filling == "reused":
+            guess = self.beliefs.guess(recalled.sightings, view, self.decoder(masked.mean[None]))
+            errors = jnp.square(guess.rows - truth.entities).sum(-1)
+            losses["inference"] = masked_mean(errors, view.present & ~view.visible)
+        return losses
 
 
 def _variant(name: str, filling: Filling, *, autoencoding: bool = True) -> Algorithm:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ma2rl.envs.contract import checked_layout
 from ma2rl.errors import InputError, unknown
 from ma2rl.models import find_algorithm
 from ma2rl.nn import Normaliser
@@ -92,4 +93,5 @@ def _blueprint(metadata: dict[str, Any]) -> Blueprint:
         layout["geometry"] = Geometry(**with_tuples(layout["geometry"]))
     model = ModelSettings(**checked(metadata["model"]))
     size = {name: parse_count(name, n, high=MAX_ROWS) for name, n in metadata["size"].items()}
-    return Blueprint(find_algorithm(metadata["algo"]).name, model, Layout(**layout), Size(**size))
+    algo = find_algorithm(metadata["algo"]).name
+    return Blueprint(algo, model, checked_layout("its layout", Layout(**layout)), Size(**size))

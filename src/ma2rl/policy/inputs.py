@@ -45,6 +45,8 @@ def read_team(
 
 def read_memory(memory: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     values = _numbers("memory", memory)
+    if values.ndim == len(shape) == 3:  # Kept by row, and rows may have come or gone at the end.
+        values = np.pad(values, [(0, 0), (0, shape[1]), (0, 0)])[:, : shape[1]]
     if values.shape != shape:
         raise InputError(
             f"memory has shape {list(values.shape)}, and these agents need {list(shape)}. Pass "

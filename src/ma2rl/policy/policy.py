@@ -92,7 +92,8 @@ class Policy:
         Agents act independently. Each new combination of shapes compiles once.
 
         Args:
-            entities: `[agent, row, feature]`. Row 0 is the agent itself.
+            entities: `[agent, row, feature]`. Row 0 is the agent itself. Keep each entity in one
+                row through an episode.
             visible: `[agent, row]`. The content of a row that is not visible is never read.
             memory: What the last step returned, or None at an episode's start. Drop the entry of
                 an agent that leaves, and give zeros to one that joins.

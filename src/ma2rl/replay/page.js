@@ -419,7 +419,7 @@ function drawLegend() {
       guesses,
       guessMark(middle, 18),
       "Where it puts the unseen",
-      `${several ? "The policy's decoder fills each unseen row." : "The policy's decoder makes one guess, which stands for every unseen entity."} ` +
+      `${several ? "The policy guesses at each unseen entity." : "The policy makes one guess, which stands for every unseen entity."} ` +
         (gone ? "It cannot tell the hidden from those that are gone." : ""),
     ],
     [

@@ -13,7 +13,7 @@ from ma2rl.errors import InputError
 from ma2rl.policy import load_policy
 from ma2rl.replay.kinds import Kind, find_kinds
 from ma2rl.rollout.trace import Trace, check_geometry, tracer
-from ma2rl.run.inference import hidden_rows, partners
+from ma2rl.run.inference import partners
 from ma2rl.run.scoring import SCRIPT_PREFIX, line_up
 from ma2rl.settings import RunSettings
 
@@ -120,7 +120,7 @@ def record(
         own_actions=env.layout.own_actions,
         target_rows=np.asarray(observation.target_rows),
         actions=trace.actions,
-        **_workings(trace, places),
+        **_workings(trace),
     )
 
 
@@ -133,7 +133,7 @@ def _bounds(places: np.ndarray, exists: np.ndarray) -> tuple[np.ndarray, np.ndar
     return near.min(0), near.max(0)
 
 
-def _workings(trace: Trace, places: np.ndarray) -> dict[str, np.ndarray]:
+def _workings(trace: Trace) -> dict[str, np.ndarray]:
     """What a network computed on the way to its actions."""
     if (output := trace.output) is None:
         return {}
@@ -145,7 +145,7 @@ def _workings(trace: Trace, places: np.ndarray) -> dict[str, np.ndarray]:
         workings["attention"] = output.attention
     if output.inferred is not None:
         workings["guesses"] = guesses = trace.places(output.inferred)
-        workings["partners"] = partners(guesses, places[:-1], hidden_rows(trace))
+        workings["partners"] = partners(trace, guesses)
     return workings
 
 

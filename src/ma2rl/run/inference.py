@@ -63,7 +63,7 @@ def mean_hidden_place(traces: Iterable[Trace]) -> Float[np.ndarray, " 2"]:
 
 
 def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> Inference:
-    """The references are matched by assignment too, so that all three guesses meet one test."""
+    """The references are paired as the policy's guesses are, so that all three meet one test."""
     cases, totals = 0, dict[str, float]()
     for trace in traces:
         truth, hidden = _true_places(trace), hidden_rows(trace)
@@ -75,21 +75,23 @@ def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> 
             guesses["inferred"] = trace.places(trace.output.inferred)
         cases += int(hidden.sum())
         for name, guess in guesses.items():
-            rows = partners(guess, truth, hidden)
+            rows = partners(trace, guess)
             misses = guess - np.take_along_axis(truth, rows[..., None], axis=2)
             totals[name] = totals.get(name, 0) + float(np.hypot(*misses[hidden].T).sum())
     means = {name: total / cases for name, total in totals.items() if cases}
     return Inference(cases, *map(means.get, ("inferred", "last_seen", "mean_position")))
 
 
-def partners(
-    guess: Places, truth: Places, hidden: Bool[np.ndarray, "time agent row"]
-) -> Int[np.ndarray, "time agent row"]:
-    """The hidden entity that each guess is held against, in the pairing of least total distance.
+def partners(trace: Trace, guess: Places) -> Int[np.ndarray, "time agent row"]:
+    """The hidden entity that each guess is held against.
 
-    An inferred row has no identity: nothing ties it to the entity whose place it takes.
+    That is its own row's or, if inferred rows have no identity, its match in the pairing of least
+    total distance.
     """
+    truth, hidden, output = _true_places(trace), hidden_rows(trace), trace.output
     rows = np.broadcast_to(np.arange(hidden.shape[-1]), hidden.shape).copy()
+    if output is None or output.inferred is None or output.identified:
+        return rows
     for at in map(tuple, np.argwhere(hidden.sum(-1) > 1)):
         among = np.flatnonzero(hidden[at])
         distances = np.linalg.norm(guess[at][among, None] - truth[at][among], axis=-1)

@@ -60,7 +60,8 @@ def memory_needed(
             widest = max(model.hidden, model.width * model.heads, model.memory, model.latent)
             activations = 4 * 64 * rows * (widest + rows * model.heads)
         table = rows * (4 * features + 2)
-        total += steps * (TABLE_COPIES * table + activations // learn.minibatches)
+        memory = _bytes(networks.actor.blank_memory(rows))
+        total += steps * (TABLE_COPIES * table + memory + activations // learn.minibatches)
     return total
 
 
