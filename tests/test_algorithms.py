@@ -255,7 +255,9 @@ def _gradients(actor):
 
     def terms(actor):
         percept = actor.perceive(view, noise)
-        recalled, _ = actor.remember(percept, actor.blank_memory(SIZE.rows), noise)
+        earlier = actor.perceive(replace(truth, visible=truth.present), noise)
+        _, memory = actor.remember(earlier, actor.blank_memory(SIZE.rows), noise)
+        recalled, _ = actor.remember(percept, memory, noise)
         policy = jax.nn.log_softmax(actor.decide(view, percept, recalled, noise).scores)[0]
         return {"policy": policy, **actor.losses(view, truth, recalled, jax.random.key(0))}
 
@@ -279,6 +281,7 @@ GUESSING = {"inference": INFERENCE | {"decoder"}}
     [
         (Case("ma2rl", "paper"), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
         (Case("ma2rl", "default"), {"policy": ACTING, **AUTOENCODING, **GUESSING}),
+        (Case("ma2rl", "default", beliefs=False), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
         (Case("ma2rl-no-de", "default"), {"policy": ACTING, **AUTOENCODING}),
         (Case("ma2rl-no-re", "default"), {"policy": ACTING | {"separate_decoder"}, **AUTOENCODING}),
         (Case("ma2rl-no-mae", "default"), {"policy": ACTING}),
@@ -288,6 +291,14 @@ GUESSING = {"inference": INFERENCE | {"decoder"}}
 def test_each_loss_trains_its_own_stages_and_no_ablated_one(case, expected):
     gradients = _gradients(case.networks.actor)
     assert {name: nonzero_stages(each) & STAGES for name, each in gradients.items()} == expected
+
+
+@pytest.mark.parametrize(("algo", "teacher"), [("ma2rl", "inference"), ("ma2rl-no-re", "policy")])
+def test_trust_has_one_teacher_and_the_policy_loss_trains_the_tags(algo, teacher):
+    gradients = _gradients(Case(algo, "default").networks.actor)
+    taught = {name: nonzero_stages(each.beliefs) for name, each in gradients.items()}
+    assert {name for name, stages in taught.items() if "trust" in stages} == {teacher}
+    assert taught["policy"] >= {"guess_tag", "doubt_tag"}
 
 
 @each([case for case in CASES if case.algo.startswith("ma2rl")])

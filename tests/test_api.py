@@ -102,6 +102,9 @@ def test_act_keeps_to_the_action_mask_when_it_samples(policy):
         ({"entities": np.full((2, 4, 3), np.nan)}, r"entities\[0, 0\] is visible and holds NaN"),
         ({"visible": np.ones(4)}, r"visible has shape \[4\].*\[2, 4\]"),
         ({"memory": np.zeros((3, 1))}, r"memory has shape \[3, 1\]"),
+        ({"memory": np.zeros((2, 0, 16))}, r"memory has shape \[2, 0, 16\]"),
+        ({"memory": np.full((2, 4, 16), np.nan)}, "memory holds NaN"),
+        ({"visible": [[1, 1, 1, 1], [0, 1, 1, 1]]}, "Agent 1's row 0 is hidden"),
         ({"action_mask": np.ones((2, 2))}, r"action_mask has shape \[2, 2\].*\[2, 3\]"),
         ({"action_mask": [[1, 0, 0], [0, 0, 0]]}, "Agent 1 has no legal action"),
         ({"target_rows": None}, "Pass target_rows"),
@@ -139,6 +142,7 @@ def test_train_takes_keywords_over_a_file_and_evaluate_matches_the_command(tmp_p
     ("call", "message"),
     [
         (lambda: ma2rl.train("spread:2", setps=5), "Did you mean 'steps'"),
+        (lambda: ma2rl.load(None), "named by a path"),
         (lambda: ma2rl.train([]), "Name the tasks"),
         (lambda: ma2rl.train(object()), "a function that makes an environment"),
         (lambda: ma2rl.evaluate("scripted:random", "spread:2", episodes=0), "episodes must be"),

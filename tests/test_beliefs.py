@@ -9,6 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 from skirmish import quick_jit
 
+from ma2rl.envs.contract import checked_layout
+from ma2rl.errors import InputError
+from ma2rl.models.beliefs import INITIAL_TRUST
 from ma2rl.policy import Blueprint
 from ma2rl.settings import ModelSettings
 from ma2rl.types import Geometry, Layout, Size, View
@@ -66,6 +69,20 @@ def play(actor, truth, visible):
     return jax.lax.scan(step, actor.blank_memory(ROWS), (truth, visible))[1]
 
 
+@pytest.mark.parametrize(
+    ("geometry", "cause"),
+    [
+        (Geometry(("dx", "dy"), 0), "offset_scale must be a positive"),
+        (Geometry(("dx", "dy"), 1, ("x", "y"), np.nan), "position_scale must be a positive"),
+        (Geometry(("dx", "dy"), 1, ("dx", "y")), "distinct names"),
+        ({"position": ("x", "y")}, "must name the offset columns"),
+    ],
+)
+def test_a_geometry_that_would_misplace_sightings_is_refused(geometry, cause):
+    with pytest.raises(InputError, match=cause):
+        checked_layout("a task", replace(LAYOUT, geometry=geometry))
+
+
 def test_a_trusted_sighting_stays_where_it_was_in_the_world(world):
     places, loads, visible, truth = world
     guesses, _ = play(actor_with_trust(50), truth, visible)
@@ -88,9 +105,24 @@ def test_without_trust_or_a_sighting_the_guess_is_the_decoders(world):
     assert np.abs(doubting).max() > 0.01
 
 
-def test_the_inference_loss_is_the_squared_error_of_the_hidden_rows(world):
+def test_trust_reads_the_steps_since_a_sighting(world):
     *_, visible, truth = world
+    actor = actor_with_trust(-INITIAL_TRUST)
+    by_age = np.zeros_like(actor.beliefs.trust.weight)
+    by_age[-1] = -1  # The sigmoid of minus log(age) is 1 / (1 + age).
+    guesses, _ = play(eqx.tree_at(lambda a: a.beliefs.trust.weight, actor, by_age), truth, visible)
+    sightings, _ = play(actor_with_trust(50), truth, visible)
+    ages = np.full(ROWS, np.inf)
+    for guess, sighting, seen in zip(guesses, sightings, visible, strict=True):
+        ages, expected = np.where(seen, 1, ages + 1), guess[NEVER_SEEN]
+        assert_allclose(guess, expected + (sighting - expected) / (1 + ages[:, None]), atol=1e-5)
+
+
+def test_the_inference_loss_is_the_squared_error_of_the_hidden_rows_with_values(world):
+    *_, visible, truth = world
+    counted, truth = ~visible, truth.copy()
+    truth[counted[:, 1], 1], counted[:, 1] = 0, False
     guesses, losses = play(actor_with_trust(-2), truth, visible)
     errors = np.square(guesses - truth).sum(-1)
-    expected = [row[~seen].mean() for row, seen in zip(errors, visible, strict=True)]
+    expected = [row[rows].mean() for row, rows in zip(errors, counted, strict=True)]
     assert_allclose(losses, expected, rtol=1e-4)

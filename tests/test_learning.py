@@ -171,5 +171,5 @@ def test_rates_fall_linearly_and_a_fine_tuned_actor_waits_for_its_critic():
         for flag in (False, True)
     )
     assert_trees_close(fresh.T, np.tile(np.linspace(0.1, 0.03, 8), (2, 1)), 1e-9)
-    assert_trees_close(tuned[:, 0] / fresh[:, 0], np.array([0, 0.25, 0.5, 0.75, 1, 1, 1, 1]), 1e-9)
+    assert_trees_close(tuned[:, 0] / fresh[:, 0], np.array([0.25, 0.5, 0.75, 1, 1, 1, 1, 1]), 1e-9)
     assert_trees_close(tuned[:, 1], fresh[:, 1])

@@ -39,6 +39,11 @@ def test_two_devices_play_the_same_episodes_and_average_their_gradients(alone, t
     assert_trees_close(learning_curves(tmp_path), learning_curves(alone), 1e-4)
 
 
+def test_a_seed_repeats_bit_for_bit_on_two_devices(tmp_path):
+    one, other = (train(tmp_path / name, **WHOLE | {"devices": 2}) for name in "ab")
+    assert_trees_close(checkpoint(one), checkpoint(other), 0)
+
+
 @pytest.mark.parametrize(
     ("changes", "devices"),
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 import re
 from pathlib import Path
@@ -19,6 +20,7 @@ from skirmish import quick_jit, settings_for, shaken
 from ma2rl import runtime
 from ma2rl.envs import make_env, spread
 from ma2rl.policy import Blueprint, Policy
+from ma2rl.replay.gif import render_gif
 from ma2rl.replay.kinds import COLOURS, find_kinds
 from ma2rl.replay.page import render_page
 from ma2rl.replay.recording import record
@@ -228,6 +230,16 @@ def test_a_gif_has_each_step_with_the_agent_in_its_place(tmp_path):
     moved, drawn = (path - path.mean(0) for path in (states.positions[:, 1], np.array(centres)))
     assert np.ptp(drawn) > 40
     assert_allclose(drawn, moved * drawn.std() / moved.std(), atol=5)
+
+
+def test_a_gif_draws_a_teammate_that_is_only_in_its_own_table():
+    whole = record("scripted:greedy", "spread:2,sight=0.01", seed=SEED)
+    blind = dataclasses.replace(whole, exists=whole.visible, sight=None)
+    with Image.open(io.BytesIO(render_gif(blind))) as gif:
+        pixels = np.asarray(gif.convert("RGB"), int)
+        share = (whole.places[0, 1, 0] - whole.centre) / whole.span * [1, -1]
+        x, y = (gif.width * (0.5 + share)).astype(int)
+    assert pixels[y - 14 : y + 14, x - 14 : x + 14].sum(-1).min() < 400
 
 
 def test_kinds_come_from_whichever_columns_are_one_hot():

@@ -30,6 +30,7 @@ def test_step_counts_are_exact_where_floats_are_not():
     [
         *(("steps", bad) for bad in ("", "k", "1.5", "0", "-5", "nan", "inf", "1e99", "5,000")),
         ("steps", True),
+        ("steps", "sNaN"),
         ("steps", "1e308k"),
         ("seed", 2**32),
         ("gamma", 1.01),
@@ -55,6 +56,12 @@ def test_flags_beat_the_file_and_the_file_beats_the_preset(config):
     config.write_text('preset = "paper"\ntasks = ["spread:3"]\nepochs = 7\nclip = 0.3\n')
     learn = resolve({"clip": "0.4"}, config).learn
     assert (learn.clip, learn.epochs, learn.learning_rate) == (0.4, 7, 5e-4)
+
+
+def test_a_preset_that_the_file_would_undo_is_refused(config):
+    config.write_text(tomli_w.dumps(resolve(TASK).values()))
+    with pytest.raises(InputError, match="is for the default preset"):
+        resolve({"preset": "paper"}, config)
 
 
 def test_every_setting_survives_a_config_file(config):
@@ -90,6 +97,7 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(config, content, caus
     [
         ({"horizon": 30}, "multiple of chunk .* such as 32", {"horizon": 32}),
         ({"envs": 7}, "must divide the 28 chunks .* envs = 8", {"envs": 8}),
+        ({"minibatches": 7}, "minibatches = 4", {"minibatches": 4}),
     ],
 )
 def test_sizes_that_do_not_divide_are_refused_with_a_remedy(sizes, cause, remedy):

@@ -57,13 +57,14 @@ class ModelSettings:
     layers: Literal["compact", "published"] = setting(
         "compact", "Our layers, or those that the algorithm's paper describes."
     )
-    width: int = setting(32, "Width of one attention head.", low=1, high=1024)
+    width: int = setting(32, "Width of a row's embedding and of each head.", low=1, high=1024)
     heads: int = setting(4, "Attention heads.", low=1, high=32)
     hidden: int = setting(64, "Width of hidden layers.", low=1, high=4096)
     latent: int = setting(8, "Width of the autoencoders' Gaussians.", low=1, high=1024)
     memory: int = setting(16, "Width of the GRU.", low=1, high=2048)
     skills: int = setting(4, "Number of skills, or of DT2GS's subtasks.", low=1, high=256)
     hidden_gain: float = setting(1.0, "Scale of hidden layers' initial weights.", high=10)
+    beliefs: bool = setting(True, "Let MA2RL's compact layers remember entities by their rows.")
     memory_token: bool = setting(False, "Give UPDeT the memory token of its original paper.")
 
 
@@ -76,14 +77,16 @@ class LearnSettings:
     chunk: int = setting(8, "Steps that gradients flow back through memory.", low=1, high=10_000)
     epochs: int = setting(3, "Passes over each rollout.", low=1, high=100)
     minibatches: int = setting(8, "Gradient steps per pass.", low=1, high=4096)
-    learning_rate: float = setting(3e-3, "Adam's rate at the start.", high=1)
+    learning_rate: float = setting(
+        3e-3, "Adam's rate at the start. Some baselines have their own.", high=1
+    )
     final_rate: float = setting(0.05, "Share of the rate left at the end.", high=1)
     warmup_updates: int = setting(
-        10, "When fine-tuning, updates over which the actor's rate rises from 0."
+        10, "When fine-tuning, updates over which the actor's rate rises to its full."
     )
     max_gradient_norm: float = setting(1.0, "Gradient clip, for each network.", low=1e-6)
-    gamma: float = setting(0.99, "Discount.", high=1)
-    gae_lambda: float = setting(0.95, "GAE's lambda.", high=1)
+    gamma: float = setting(0.99, "Discount. Spread's default is 0.9.", high=1)
+    gae_lambda: float = setting(0.95, "GAE's lambda. Spread's default is 0.85.", high=1)
     clip: float = setting(0.2, "PPO's clip range.", low=1e-6, high=1)
     clip_value: bool = setting(False, "Clip the critic's change as well.")
     value_decay: float = setting(0.9, "Decay per update of the value normaliser.", high=1)
@@ -103,11 +106,12 @@ class LearnSettings:
                 f"such as {math.ceil(self.horizon / self.chunk) * self.chunk}."
             )
         chunks = self.horizon // self.chunk
-        if self.envs * chunks % self.minibatches:
+        if (total := self.envs * chunks) % self.minibatches:
+            fewer = max(count for count in range(1, self.minibatches) if total % count == 0)
             raise InputError(
-                f"minibatches ({self.minibatches}) must divide the {self.envs * chunks} chunks of "
-                f"a rollout ({self.envs} envs, {chunks} chunks each). "
-                f"Try envs = {math.ceil(self.envs / self.minibatches) * self.minibatches}."
+                f"minibatches ({self.minibatches}) must divide the {total} chunks of a rollout "
+                f"({self.envs} envs, {chunks} chunks each). Try minibatches = {fewer}, "
+                f"or envs = {math.ceil(self.envs / self.minibatches) * self.minibatches}."
             )
 
     def envs_per_task(self, tasks: int) -> int:
@@ -122,6 +126,7 @@ class LearnSettings:
 PAPER_PRESET: Mapping[str, Any] = {
     # Table I
     "layers": "published",
+    "beliefs": False,
     "width": 64,
     "heads": 3,
     "hidden": 64,
@@ -197,7 +202,7 @@ def parse_count(name: str, value: object, *, low: float = 0, high: float = math.
         number = Decimal(text if factor == 1 else text[:-1])
     except InvalidOperation:
         number = Decimal("nan")
-    if math.isfinite(number) and (count := number * factor) == int(count):
+    if number.is_finite() and math.isfinite(number) and (count := number * factor) == int(count):
         return int(_within(name, int(count), low, high))
     raise InputError(f"{name} must be a whole number, such as 64, 500k or 2M, not {value!r}.")
 

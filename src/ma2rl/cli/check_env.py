@@ -90,7 +90,7 @@ def _advice(found: "Survey") -> Iterator[str]:
         )
     if found.hidden_targets_allowed:
         yield (
-            "actions on hidden rows are legal. The policy cannot tell such targets apart, so "
+            "actions on hidden rows are legal. The policy can only guess at such targets, so "
             "consider withholding them in action_mask."
         )
     if found.largest_value > LARGE_VALUE:

@@ -57,7 +57,7 @@ class Train:
     config: Path | None = None
     """A TOML file of settings. Flags beat the file, and the file beats the preset."""
     seeds: tuple[str, ...] = ()
-    """Train several seeds in one compiled program, each in OUT/seed-N."""
+    """Train several seeds in one compiled program, each in OUT/seed-N. Not a config key."""
 
     def run(self) -> None:
         from ma2rl.run.config import resolve

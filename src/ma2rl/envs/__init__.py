@@ -45,7 +45,8 @@ class Task:
         family, _, name = (part.strip() for part in head.rpartition(":"))
         if not (family and name):
             raise InputError(
-                f"The task {text!r} is not of the form family:name, such as spread:3 or smax:2s3z."
+                f"The task {text!r} is not of the form family:name, such as spread:3 or "
+                "smax:2s3z, or file.py:factory."
             )
         options = {}
         for pair in pairs:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import numbers
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -148,15 +149,23 @@ def checked_layout(task: str, layout: Layout) -> Layout:
             raise InputError(f"In {task}, {field} must name two features, not {values!r}.")
         return tuple(values)
 
+    def scale(field: str, value: Any) -> float:
+        if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+            raise InputError(f"In {task}, {field} must be a positive number, not {value!r}.")
+        return float(value)
+
     if (geometry := layout.geometry) is not None:
+        if not isinstance(geometry, Geometry):
+            raise InputError(f"In {task}, geometry must name the offset columns, not {geometry!r}.")
         position, distance = geometry.position, geometry.distance
         geometry = Geometry(
             columns("geometry.offset", geometry.offset),
-            float(geometry.offset_scale),
+            scale("geometry.offset_scale", geometry.offset_scale),
             None if position is None else columns("geometry.position", position),
-            float(geometry.position_scale),
+            scale("geometry.position_scale", geometry.position_scale),
             None if distance is None else columns("geometry.distance", [distance])[0],
         )
+        names("geometry", [*geometry.offset, *(position or ()), *filter(None, [distance])])
     return dataclasses.replace(
         layout,
         features=features,

@@ -155,7 +155,9 @@ class PettingZoo(Simulator):
             if self._fits(agent, table):
                 entities[slot, :count], visible[slot, :count] = table, seen
                 present[slot, :count] = True
-            mask = given.get("action_mask", (infos.get(agent) or {}).get("action_mask"))
+            info = infos.get(agent)
+            spare = info.get("action_mask") if isinstance(info, Mapping) else None
+            mask = given.get("action_mask", spare)
             if mask is not None:
                 legal[slot] = self._flags(agent, "action_mask", mask, legal.shape[1], "action")
             if count < rows:  # Padding cannot be a target.
@@ -263,7 +265,7 @@ def _target_rows(task: str, given: Any, rows: int, actions: int) -> tuple[int, .
     if targets is None or targets.ndim != 1 or not np.isin(targets, range(rows)).all():
         raise InputError(
             f'In {task}, metadata["target_rows"] must list rows from 0 to {rows - 1}, '
-            f"not {given!r}."
+            f"not {given!r}. If rows can grow, declare the most in observation_space."
         )
     if len(targets) > actions:
         raise InputError(
@@ -282,7 +284,9 @@ def _layout(
             raise InputError(f'In {task}, metadata["{key}"] has {len(given)} names, not {count}.')
         return given
 
-    geometry = metadata.get("geometry")
+    geometry: Any = metadata.get("geometry")
+    if isinstance(geometry, Mapping) and "offset" in geometry:
+        geometry = Geometry(**geometry)
     layout = Layout(
         # Not the factory's name or path: a policy must outlast a move or a renaming.
         family=str(metadata.get("name") or UNNAMED),
@@ -290,6 +294,6 @@ def _layout(
         own_actions=names("own_actions", "action", own_actions),
         targeted=targeted,
         counted=metadata.get("counted", ()),
-        geometry=Geometry(**geometry) if isinstance(geometry, Mapping) else geometry,
+        geometry=geometry,
     )
     return checked_layout(task, layout)

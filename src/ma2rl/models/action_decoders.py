@@ -26,9 +26,10 @@ class CompactDecoder(eqx.Module):
     def __init__(self, layout: Layout, settings: ModelSettings, rng: Rng) -> None:
         width, heads, hidden = settings.width, settings.heads, settings.hidden
         self.counted = layout.columns(layout.counted)
-        self.own_query = Linear(width, heads * width, rng=rng)
-        self.skill_query = Linear(settings.skills, width, rng=rng)
-        self.hidden = Linear((heads + 2) * width + len(self.counted), hidden, rng=rng)
+        gain = settings.hidden_gain
+        self.own_query = Linear(width, heads * width, rng=rng, gain=gain)
+        self.skill_query = Linear(settings.skills, width, rng=rng, gain=gain)
+        self.hidden = Linear((heads + 2) * width + len(self.counted), hidden, rng=rng, gain=gain)
         self.own_logits = Linear(hidden, len(layout.own_actions), rng=rng, gain=ACTION_GAIN)
         self.target_query = (
             Linear(hidden, width, rng=rng, gain=ACTION_GAIN) if layout.targeted else None

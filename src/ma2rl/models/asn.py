@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ma2rl.models.base import ActorCritic, Algorithm, Network, Output
+from ma2rl.models.base import ActorCritic, Algorithm, Network, Output, Presets
 from ma2rl.models.parts import ACTION_GAIN, EntityCritic, RowEmbedding, log_counts
 from ma2rl.models.transformer import (
     Head,
@@ -103,4 +103,6 @@ def build(layout: Layout, size: Size, settings: ModelSettings, rng: Rng) -> Acto
 
 PUBLISHED = {"envs": 16, "chunk": 1}  # Without memory, single steps are shuffled.
 
-ALGORITHMS = (Algorithm("asn", build, presets={"paper": PUBLISHED}),)
+PRESETS: Presets = {"paper": PUBLISHED, "default": {"learning_rate": 8e-3}}
+
+ALGORITHMS = (Algorithm("asn", build, PRESETS),)

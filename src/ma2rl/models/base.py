@@ -15,6 +15,7 @@ from ma2rl.types import Layout, Noise, Size, View
 
 Memory = Float[Array, "..."]
 Losses = dict[str, Float[Array, ""]]
+Presets = Mapping[str, Mapping[str, Any]]
 
 
 class Output(eqx.Module):
@@ -77,7 +78,7 @@ class Algorithm:
 
     name: str
     build: Callable[[Layout, Size, ModelSettings, Rng], ActorCritic]
-    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    presets: Presets = field(default_factory=dict)
     """By preset, the settings in which this algorithm differs from the rest."""
     any_size: bool = True
     """False if the weights depend on the task's size."""

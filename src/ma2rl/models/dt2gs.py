@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ma2rl.models.base import ActorCritic, Algorithm, Losses, Memory, Network, Output
+from ma2rl.models.base import ActorCritic, Algorithm, Losses, Memory, Network, Output, Presets
 from ma2rl.models.parts import EntityCritic, RowEmbedding, RowVAE
 from ma2rl.models.transformer import (
     Block,
@@ -114,4 +114,6 @@ def build(layout: Layout, size: Size, settings: ModelSettings, rng: Rng) -> Acto
     return ActorCritic(DT2GS(layout, settings, rng), critic)
 
 
-ALGORITHMS = (Algorithm("dt2gs", build, presets={"paper": {"envs": 16}}),)
+PRESETS: Presets = {"paper": {"envs": 16}, "default": {"learning_rate": 1e-3}}
+
+ALGORITHMS = (Algorithm("dt2gs", build, PRESETS),)

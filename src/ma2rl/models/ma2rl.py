@@ -85,7 +85,8 @@ class MA2RL(Network):
             else None
         )
         self.separate_decoder = mlp(decoder_sizes) if filling == "separate" else None
-        self.beliefs = Beliefs(layout, settings, rng) if compact and filling != "none" else None
+        believing = settings.beliefs and compact and filling != "none"
+        self.beliefs = Beliefs(layout, settings, rng) if believing else None
 
     def blank_memory(self, rows: int) -> Memory:
         return jnp.zeros(self.gru.width if self.beliefs is None else (rows, self.beliefs.columns))
@@ -107,7 +108,7 @@ class MA2RL(Network):
         return Percept(rows, observed, self.gru.project(sample), sightings)
 
     def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Recalled, Memory]:
-        if self.beliefs is None:
+        if self.beliefs is None or percept.sightings is None:
             state = self.gru.step(percept.gru_input, memory)  # Eq. 4
             return Recalled(state, None), state
         state, sightings = self.beliefs.unpack(memory)
@@ -136,8 +137,8 @@ class MA2RL(Network):
         self, view: View, recalled: Recalled, decoded: Float[Array, "draw feature"]
     ) -> tuple[Float[Array, "row feature"], Float[Array, "row width"]]:
         """A guess at every row, and the same as the action decoder reads it."""
-        if self.beliefs is None:
-            return decoded, decoded
+        if self.beliefs is None or recalled.sightings is None:
+            return decoded, self.embed(decoded)
         guess = self.beliefs.guess(recalled.sightings, view, decoded)
         if self.filling == "reused":  # A guess answers to the truth, and not to the policy's loss.
             guess = jax.lax.stop_gradient(guess)
@@ -168,10 +169,11 @@ class MA2RL(Network):
             + masked_mean(actual.kl_from_unit(), truth.present),
             "reconstruction": jnp.square(states - integrated).sum(),  # Eq. 6
         }
-        if self.beliefs is not None and self.filling == "reused":
+        if self.beliefs is not None and recalled.sightings is not None and self.filling == "reused":
             guess = self.beliefs.guess(recalled.sightings, view, self.decoder(masked.mean[None]))
             errors = jnp.square(guess.rows - truth.entities).sum(-1)
-            losses["inference"] = masked_mean(errors, view.present & ~view.visible)
+            known = truth.entities.any(-1)  # Zeros are a dead entity, or one of unknown values.
+            losses["inference"] = masked_mean(errors, known & ~view.visible)
         return losses
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ma2rl.models.base import ActorCritic, Algorithm, Memory, Network, Output
+from ma2rl.models.base import ActorCritic, Algorithm, Memory, Network, Output, Presets
 from ma2rl.models.parts import ACTION_GAIN, EntityCritic, log_counts
 from ma2rl.nn import GRU, LayerNorm, Linear, Rng
 from ma2rl.settings import ModelSettings
@@ -96,4 +96,6 @@ PUBLISHED = {
     "value_decay": 0.99995,  # 0.99999 for each of an update's 5 minibatches
 }
 
-ALGORITHMS = (Algorithm("mappo", build, presets={"paper": PUBLISHED}, any_size=False),)
+PRESETS: Presets = {"paper": PUBLISHED, "default": {"learning_rate": 8e-3}}
+
+ALGORITHMS = (Algorithm("mappo", build, PRESETS, any_size=False),)

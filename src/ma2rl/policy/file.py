@@ -63,6 +63,8 @@ def _unknown_policy(path: Path, error: Exception) -> InputError:
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A policy is named by a path, not by {source!r}.")
     if isinstance(source, str) and source.startswith(PRETRAINED_PREFIX):
         shipped = {path.stem: path for path in sorted(PRETRAINED_FOLDER.glob("*.safetensors"))}
         if (name := source.removeprefix(PRETRAINED_PREFIX)) not in shipped:

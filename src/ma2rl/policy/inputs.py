@@ -28,6 +28,11 @@ def read_team(
     real = np.ones((agents, rows), bool)
     if present is not None:
         real = _flags("present", present, agents=agents, rows=rows)
+    if len(blind := np.flatnonzero(~(seen & real)[:, 0])):
+        raise InputError(
+            f"Agent {blind[0]}'s row 0 is hidden or absent. That row is the agent itself: "
+            "show it, or leave the agent out."
+        )
     if len(broken := np.argwhere(seen & real & ~np.isfinite(table).all(-1))):
         raise InputError(f"entities{broken[0].tolist()} is visible and holds NaN or infinity.")
 
@@ -44,12 +49,14 @@ def read_team(
 
 
 def read_memory(memory: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    values = _numbers("memory", memory)
-    if values.ndim == len(shape) == 3:  # Kept by row, and rows may have come or gone at the end.
+    values = given = _numbers("memory", memory)
+    if not np.isfinite(given).all():
+        raise InputError("memory holds NaN or infinity. Give zeros to an agent that has none yet.")
+    if given.size and given.ndim == len(shape) == 3:  # Rows may have come or gone at the end.
         values = np.pad(values, [(0, 0), (0, shape[1]), (0, 0)])[:, : shape[1]]
     if values.shape != shape:
         raise InputError(
-            f"memory has shape {list(values.shape)}, and these agents need {list(shape)}. Pass "
+            f"memory has shape {list(given.shape)}, and these agents need {list(shape)}. Pass "
             "what the last step returned for the same agents, or None at an episode's start."
         )
     return values

@@ -50,7 +50,7 @@ class _Frame:
         self._recording, self._frame = recording, frame
         self._side = SIDE * OVERSAMPLING
         self._radius = self._side * recording.radius
-        self._hides = bool((recording.exists & ~recording.visible).any())
+        self._hides = bool(recording.unseen[recording.alive].any())
         alive = recording.alive[frame]
         self._following = self._hides and bool(alive[recording.agent])
         self._at = frame, recording.agent if alive[recording.agent] else int(alive.argmax())
@@ -66,6 +66,7 @@ class _Frame:
             pen.circle(points[0], min(reach, 2 * self._side), fill="white")
         self._draw_key(pen)
         self._draw_paths(pen)
+        self._draw_unlisted_agents(pen, points)
         self._draw_entities(pen, points)
         if self._following and self._frame < len(recording.actions):
             self._draw_guesses(pen)
@@ -108,6 +109,13 @@ class _Frame:
                     ends = [0, recording.target_rows[frame, agent, target]]
                     line = self._points(recording.places[frame, agent, ends])
                     pen.line(line.ravel().tolist(), TARGET, OVERSAMPLING)
+
+    def _draw_unlisted_agents(self, pen: ImageDraw.ImageDraw, points: Points) -> None:
+        """Where hidden rows are zeros, a hidden teammate is only in its own table."""
+        recording, listed = self._recording, points[self._recording.exists[self._at]]
+        for point in self._points(recording.places[self._frame, recording.alive[self._frame], 0]):
+            if np.abs(listed - point).max(-1).min(initial=np.inf) > self._radius:
+                pen.circle(point, self._radius, outline=QUIET, width=2 * OVERSAMPLING)
 
     def _draw_entities(self, pen: ImageDraw.ImageDraw, points: Points) -> None:
         recording, radius = self._recording, self._radius

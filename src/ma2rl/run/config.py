@@ -62,7 +62,13 @@ def resolve(
     overrides: Mapping[str, Any], config: PathLike | None = None, *, out: PathLike | None = None
 ) -> Settings:
     """The settings of a run. Given its folder, `out`, a fine-tune can resume without its source."""
-    chosen = (read_config(config) if config else {}) | checked(overrides)
+    stored, given = read_config(config) if config else {}, checked(overrides)
+    chosen = stored | given
+    if stored.get("preset", chosen.get("preset")) != chosen.get("preset"):
+        raise InputError(
+            f"{config} is for the {stored['preset']} preset, and its settings would beat those of "
+            f"{chosen['preset']}. Leave out the file, or remove its preset and what that sets."
+        )
     _check_tasks(chosen)
     if not chosen.get("init_from"):
         return complete(chosen)

@@ -96,9 +96,9 @@ class RunFolder:
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. --out must name a folder.")
         if stored is None:
-            for name in filter(self.holds, (POLICY_FILE, METRICS_FILE, CHECKPOINT_FILE)):
+            if held := list(filter(self.holds, (POLICY_FILE, METRICS_FILE, CHECKPOINT_FILE))):
                 raise InputError(
-                    f"{self.path} holds a {name} and no {CONFIG_FILE}. Choose another --out."
+                    f"{self.path} holds a {held[0]} and no {CONFIG_FILE}. Choose another --out."
                 )
             return
         old = stored.values()

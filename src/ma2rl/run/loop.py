@@ -105,6 +105,7 @@ class Cohort:
         if made >= self._total:  # The last process died between its checkpoint and its policy.
             self._save(state, made)
             return
+        self._note_idle_cores()
         self._trainer.compile(state)
         # The scores at step 0 wait for the first update, so that a failed start writes nothing.
         lines = [self._lines(state, 0)] if made == 0 and self._evaluators else []
@@ -141,6 +142,16 @@ class Cohort:
         if self._start.updates and (reason := self._why_inexact()):
             self._watcher.note(f"{reason}, so the run will not match an unbroken one bit for bit.")
         return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+
+    def _note_idle_cores(self) -> None:
+        used, cores = self._trainer.devices, runtime.usable_cores()
+        if used < cores and not self._job.settings.run.devices and jax.default_backend() == "cpu":
+            reason = (
+                "JAX's devices were fixed before training began"
+                if used == jax.local_device_count()
+                else "each needs an equal share of the environments and of a minibatch"
+            )
+            self._watcher.note(f"Training on {used} of {cores} cores: {reason}.")
 
     def _why_inexact(self) -> str | None:
         start, devices, seeds = self._start, self._trainer.devices, len(self._recorders)

@@ -159,5 +159,5 @@ def learning_rates(
     """
     rate = settings.learning_rate * (1 - (1 - settings.final_rate) * updates / total)
     if fine_tuning and updates < settings.warmup_updates:
-        return rate * updates / settings.warmup_updates, rate
+        return rate * (updates + 1) / settings.warmup_updates, rate
     return rate, rate
