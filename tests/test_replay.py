@@ -112,8 +112,8 @@ def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path)
 
             output = jax.tree.map(lambda leaf, at=(frame, agent): leaf[at], steps.output)
             offsets = output.inferred[1:][hidden][:, spread.LAYOUT.columns(["dx", "dy"])]
-            offsets = np.unique(offsets, axis=0) / spread.OFFSET_SCALE
-            assert_same_points(marks(page, ".guess"), origin + scale * offsets)
+            offsets = offsets / spread.OFFSET_SCALE
+            assert_same_points(marks(page, ".guess"), origin + scale * np.unique(offsets, axis=0))
             miss = np.linalg.norm(offsets - (others - own)[hidden], axis=1).mean()
             assert number_after("by", page, "#perception") == pytest.approx(miss, rel=0.051)
 
@@ -159,7 +159,8 @@ def test_panels_that_a_player_lacks_are_left_out(policy_for, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "more"), [("spread:2,flicker=0.5", ["--sample"]), (WAREHOUSE, ["--in-process"])]
+    ("task", "more"),
+    [("spread:2,flicker=0.5", ["--sample"]), (WAREHOUSE, ["--in-process", "--sample"])],
 )
 def test_its_return_is_that_of_eval(task, more, policy_for, tmp_path, capsys):
     policy = policy_for(task)
