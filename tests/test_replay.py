@@ -123,9 +123,10 @@ def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path)
             assert float(share[:-1]) == pytest.approx(100 * softmax(output.scores)[action], abs=0.6)
             assert page.text_content(".lane.taken") == f"skill {output.skill.argmax()}"
             shares = page.locator("#attention span:last-child").all_text_contents()
+            _, guess = np.unique(offsets, axis=0, return_inverse=True)  # Equal ones count as one.
             attention = [
                 *output.attention[np.r_[True, ~hidden]],
-                output.attention[1:][hidden].sum(),
+                *np.bincount(guess, output.attention[1:][hidden]),
             ]
             expected = 100 * np.sort(attention)[::-1][: len(shares)]
             assert_allclose([float(share[:-1]) for share in shares], expected, atol=0.8)
