@@ -31,6 +31,9 @@ from ma2rl.types import Rollout
 # The actor's, then the critic's.
 Rates = Float[Array, " 2"]
 
+# A CPU takes a large minibatch in slices of about this many rows, whose activations stay in cache.
+SLICE_ROWS = 2**13
+
 
 class Learner(eqx.Module):
     """What learning changes. Every device holds the same copy."""
@@ -179,6 +182,14 @@ def minibatch_order(
     return shuffled.reshape(settings.epochs * settings.minibatches, -1)
 
 
+def slice_count(chunks: int, rows_per_chunk: int) -> int:
+    """The fewest equal slices of `chunks` that each keep to `SLICE_ROWS`, or hold one chunk."""
+    if jax.default_backend() != "cpu":
+        return 1
+    most = max(1, SLICE_ROWS // rows_per_chunk)
+    return chunks // max(size for size in range(1, most + 1) if chunks % size == 0)
+
+
 def optimise(
     settings: LearnSettings,
     learner: Learner,
@@ -203,11 +214,16 @@ def optimise(
             *results,
         )
 
-    def step(state: tuple, inputs: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Metrics]:
+    def step(state: tuple, slices: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Metrics]:
         weights, optimisers = state
         networks = ActorCritic(rebuild_actor(weights[0]), rebuild_critic(weights[1]))
-        gradient, metrics = for_cpu(jax.grad(loss, has_aux=True))(networks, *inputs)
-        gradients = jnp.split(mean_over_devices(ravel_pytree(gradient)[0]), [len(actor)])
+
+        def of_slice(inputs: tuple[Array, PRNGKeyArray]) -> tuple[Array, Metrics]:
+            gradient, metrics = for_cpu(jax.grad(loss, has_aux=True))(networks, *inputs)
+            return ravel_pytree(gradient)[0], metrics
+
+        gradient, metrics = jax.tree.map(lambda each: each.mean(0), jax.lax.map(of_slice, slices))
+        gradients = jnp.split(mean_over_devices(gradient), [len(actor)])
         directions, optimisers = zip(
             *map(optimiser(settings).update, gradients, optimisers), strict=True
         )
@@ -219,7 +235,9 @@ def optimise(
 
     order_key, loss_key = jax.random.split(key)
     order = minibatch_order(order_key, batches[0].done.shape[1], settings)
-    keys = jax.random.split(loss_key, (len(order), len(batches)))
+    rows_per_chunk = sum(batch.observation.visible[:, 0].size for batch in batches)
+    order = order.reshape(len(order), slice_count(order.shape[1], rows_per_chunk), -1)
+    keys = jax.random.split(loss_key, (*order.shape[:2], len(batches)))
     (weights, optimisers), metrics = jax.lax.scan(
         step, ((actor, critic), learner.optimisers), (order, keys)
     )
