@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -25,7 +26,8 @@ CORES = sorted(os.sched_getaffinity(0))
 GB = 1e9
 SPREAD_GOAL = -120  # About the greedy script's return
 SMAX_GOAL = 0.9
-PARTS = ("spread", "smax", "peer", "cores", "sizes", "tasks", "host", "onnx")
+PARTS = ("spread", "smax", "peer", "cores", "sweep", "sizes", "tasks", "host", "onnx")
+STUDY = 'experiment = [{{name = "a", tasks = ["spread:3"], steps = "{steps}", seeds = {seeds}}}]'
 
 
 def show(label: str, values: Iterable[float], unit: str = "", digits: int = 0) -> float:
@@ -125,6 +127,25 @@ class Benchmark:
             for count, measured in rates.items():
                 show(f"steps/s on {count}", measured)
             show("ratio", (two / one for one, two in zip(*rates.values(), strict=True)), digits=2)
+
+    def sweep(self) -> None:
+        print("\nA study of two single-core runs of spread:3, 150k steps each, warm cache")
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(self.folder / "caches" / "sweep")}
+
+        def seconds(steps: str, seed: int, workers: int) -> float:
+            study, out = self.folder / "study.toml", self.folder / f"sweep-{steps}-{seed}-{workers}"
+            study.write_text(STUDY.format(steps=steps, seeds=[seed, seed + 1]), encoding="utf-8")
+            pinning = ["taskset", "--cpu-list", ",".join(map(str, CORES[:workers]))]
+            command = [*pinning, *MA2RL, "sweep", str(study), "--out", str(out)]
+            began = time.monotonic()
+            subprocess.run(command, check=True, capture_output=True, env=os.environ | cache)
+            return time.monotonic() - began
+
+        seconds("1", 0, workers=2)  # Fills the cache.
+        pairs = [(seconds("150k", seed, 1), seconds("150k", seed, 2)) for seed in self.seeds]
+        show("whole command, in turn on one core", (one for one, _ in pairs), " s")
+        show("at once on two", (two for _, two in pairs), " s")
+        show("ratio", (one / two for one, two in pairs), digits=2)
 
     def sizes(self) -> None:
         # The task, its agents and rows, and steps enough to time

@@ -1,3 +1,5 @@
+import signal
+
 import jax
 import pytest
 import toys
@@ -11,6 +13,8 @@ from ma2rl.settings import ModelSettings
 # Two devices on any machine, so that the sharded path is always tested.
 jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()
+# A shell's background job ignores Ctrl-C, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

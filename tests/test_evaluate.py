@@ -13,6 +13,7 @@ from ma2rl.rollout import evaluate
 from ma2rl.rollout.acting import ActorPlayer
 from ma2rl.rollout.evaluate import Episodes, Evaluator
 from ma2rl.rollout.scripts import Random
+from ma2rl.run import limits
 
 pytestmark = pytest.mark.usefixtures("with_toys")
 
@@ -29,6 +30,25 @@ def test_short_wins_and_long_losses_count_alike_whatever_the_batch(monkeypatch):
     assert small.score("").win_rate == pytest.approx(0.5, abs=0.04)
     # Each is played to its own end, and a timeout is no win however much it pays.
     np.testing.assert_array_equal(small.returns, np.where(small.wins, 1, 20))
+
+
+def test_an_episode_that_never_ends_is_an_error_and_no_hang(monkeypatch):
+    monkeypatch.setattr(evaluate, "MAX_EPISODE_STEPS", 20)
+    assert Evaluator(toys.Lottery(agents=1))(Random(), 8, seed=0).returns.max() == 20
+    monkeypatch.setattr(evaluate, "MAX_EPISODE_STEPS", 19)
+    with pytest.raises(ma2rl.InputError, match="not ended after 19 steps"):
+        Evaluator(toys.Lottery(agents=1))(Random(), 8, seed=0)
+
+
+def test_a_return_that_is_not_finite_is_never_a_score():
+    with pytest.raises(ma2rl.InputError, match="odd:task gave a reward that is not finite"):
+        Episodes(np.array([1, np.nan]), None).score("odd:task")
+
+
+def test_a_team_too_large_to_play_is_refused(untrained_file, monkeypatch, capsys):
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**28)
+    assert command("eval", untrained_file, "--tasks", "spread:1000") == 2
+    assert "One step of this policy on spread:1000 needs" in capsys.readouterr().err
 
 
 def test_a_seed_fixes_the_episodes_and_more_episodes_extend_them():

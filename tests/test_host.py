@@ -1,6 +1,7 @@
 """Host simulators on the trainer: what is collected, how it is scored, and that it is learned."""
 
 import contextlib
+import dataclasses
 import functools
 import shutil
 from pathlib import Path
@@ -186,6 +187,29 @@ def test_a_jax_environment_with_wrong_shapes_is_refused():
 
     with pytest.raises(ma2rl.InputError, match=r"entities has shape \[2, 3, 1\].*\[2, 3, 2\]"):
         ma2rl.evaluate("scripted:random", lambda: Narrow(2), in_process=True)
+
+
+class Astray(Restless):
+    layout = dataclasses.replace(toys.LAYOUT, targeted=True)
+
+    def __init__(self):
+        self.size = ma2rl.Size(agents=2, rows=3, targets=1)
+
+    def observe(self, key, state):
+        return ma2rl.Observation.of_team(np.ones((2, 3, 2)), True, [True] * 3, target_rows=[3])
+
+
+class Unpaid(Restless):
+    def step(self, key, state, actions):
+        return state, ma2rl.Outcome(np.nan, True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"), [(Astray, "target_rows holds 3"), (lambda: Unpaid(2), "reward is NaN")]
+)
+def test_a_jax_environment_with_wrong_values_is_refused(factory, cause):
+    with pytest.raises(ma2rl.InputError, match=cause):
+        ma2rl.evaluate("scripted:random", factory, in_process=True)
 
 
 def test_the_flat_wrapper_gives_mpe2s_true_offsets():

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 import pytest
+import tomli_w
 from helpers import TINY, assert_trees_close, command, flags, metrics, train, weights
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -214,6 +216,24 @@ def test_a_damaged_folder_is_never_trained_over(finished, capsys, name, content,
     assert command("train", *flags(out=finished, **TOY | {"steps": 320})) == 2
     assert cause in capsys.readouterr().err
     assert snapshot(finished) == before
+
+
+def test_a_users_own_config_is_never_replaced(tmp_path, capsys):
+    (config := tmp_path / "config.toml").write_text(tomli_w.dumps(TOY))
+    before = snapshot(tmp_path)
+    assert command("train", "--config", config, "--out", tmp_path) == 2
+    assert "that no run wrote" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+def test_memory_stays_flat_after_warm_up(tmp_path):
+    class Scales(loop.Watcher):
+        def updated(self, metrics, total_steps):
+            resident.append(psutil.Process().memory_info().rss)
+
+    resident = []
+    run(tmp_path, Scales(), steps=1200 * 32)
+    assert resident[-1] - resident[200] < 4 * 2**20  # 4 kB an update
 
 
 def test_a_folder_in_use_is_refused(tmp_path, capsys):

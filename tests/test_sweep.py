@@ -210,6 +210,11 @@ def test_a_killed_sweep_and_a_killed_ray_worker_lose_nothing_and_agree(tmp_path,
         assert command("sweep", study_file(tmp_path, STUDY + text), "--out", local) == 2
         assert cause in capsys.readouterr().err
 
+    shutil.move(local / FOLDERS[0], tmp_path / "aside")
+    assert command("sweep", study_file(tmp_path, STUDY + "gamma = 0.5"), "--out", local) == 2
+    assert "fine-tuned from 'source' with gamma = 0.9, not 0.5" in capsys.readouterr().err
+    shutil.move(tmp_path / "aside", local / FOLDERS[0])
+
     pytest.importorskip("ray")
     assert python(RAY_PROBES).split() == ["0", "3"]  # Before any Ray process starts.
     study, on_ray = study_file(tmp_path, STUDY), tmp_path / "ray"

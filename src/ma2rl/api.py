@@ -11,6 +11,7 @@ from typing import Any
 from ma2rl import runtime
 from ma2rl.envs import Catalogue, TaskSource
 from ma2rl.errors import InputError
+from ma2rl.paths import user_path
 from ma2rl.policy import Policy, load_policy
 from ma2rl.rollout.evaluate import Score
 from ma2rl.run import loop, scoring
@@ -68,7 +69,7 @@ def train(
             )
         if init_from is not None:
             settings["init_from"] = init_from
-        folder = Path(out).expanduser()
+        folder = user_path(out)
         chosen = resolve(settings, config, out=folder)
         watcher = stack.enter_context(progress_bar()) if progress else loop.Watcher()
         make_env = functools.partial(catalogue.make_env, run=chosen.run)

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -31,12 +32,16 @@ CPU_COMPILER_OPTIONS = {
     # Reusing buffers keeps a device's work in its core's cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, or as many as its container has time for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+        quota, period = map(int, CGROUP_CPU_LIMIT.read_bytes().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
 
 
 def prepare() -> None:

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from ma2rl.errors import InputError
+from ma2rl.paths import user_path
 
 
 def check_output(path: Path, *suffixes: str) -> Path:
     """Refuse a wrong name before any work is done. The suffix also keeps a policy from harm."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--out must end in {' or '.join(suffixes)}, and {path} does not.")
-    return path.expanduser()
+    return user_path(path)
 
 
 def write_output(path: Path, content: bytes) -> None:

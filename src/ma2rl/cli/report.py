@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import tyro
 
 from ma2rl.cli.outputs import write_output
+from ma2rl.paths import user_path
 
 DEFAULT_RULE = "(default: nine tenths of the way from first to final score, from scratch)"
 
@@ -28,7 +29,7 @@ class Report:
     def run(self) -> None:
         from ma2rl.study.report.results import gather
 
-        folder = self.folder.expanduser()
+        folder = user_path(self.folder)
         results = gather(folder)
 
         from ma2rl.study.report.files import report_files

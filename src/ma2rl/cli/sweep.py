@@ -9,6 +9,7 @@ from typing import Annotated
 import tyro
 
 from ma2rl.errors import InputError, TrainingError
+from ma2rl.paths import user_path
 from ma2rl.settings import parse_count
 
 MAX_WORKERS = 4096
@@ -48,7 +49,7 @@ class Sweep:
 
         from ma2rl.study.plan import read_study
 
-        out = self.out.expanduser()
+        out = user_path(self.out)
         runs = read_study(self.study, out)
 
         from ma2rl.study.sweep import Resources, sweep

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 from ma2rl.errors import InputError
+from ma2rl.paths import user_path
 from ma2rl.settings import FIELDS, LearnSettings, ModelSettings, RunSettings, checked
 
 
@@ -78,7 +79,7 @@ class Train:
         from ma2rl.run.loop import train
         from ma2rl.run.progress import progress_bar
 
-        out = (self.out or default_folder(settings.run, with_seed=not seeds)).expanduser()
+        out = user_path(self.out or default_folder(settings.run, with_seed=not seeds))
         folders = {seed: out / f"seed-{seed}" for seed in seeds} or {settings.run.seed: out}
         with progress_bar() as watcher:
             train(settings, folders, watcher)

@@ -14,6 +14,7 @@ from ma2rl.envs import factories
 from ma2rl.envs.base import Env, Family
 from ma2rl.envs.host import HostEnv
 from ma2rl.errors import InputError, unknown
+from ma2rl.paths import user_path
 from ma2rl.settings import RunSettings
 
 __all__ = [
@@ -115,7 +116,7 @@ class Catalogue:
 def _source(task: Task) -> Path | str:
     """The file or the module that holds a user's factory."""
     if task.family.endswith(".py"):
-        path = Path(task.family).expanduser().resolve()
+        path = user_path(task.family).resolve()
         if not path.is_file():
             raise InputError(f"There is no file {path}, for the factory {task.name}.")
         return path

@@ -19,7 +19,7 @@ from ma2rl.envs.contract import Inspected, Pulse, blaming
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.petting_zoo import PettingZoo, Shapes, find_shapes
 from ma2rl.envs.survey import play_randomly
-from ma2rl.envs.user_jax import CheckedEnv
+from ma2rl.envs.user_jax import CheckedEnv, on_host
 from ma2rl.envs.workers import isolated
 from ma2rl.errors import InputError, TrainingError, unknown
 from ma2rl.settings import RunSettings
@@ -97,7 +97,10 @@ def open_factory(
     found = isolated(task, functools.partial(_try_out, task, factory, strict), run)
     if found is None:
         with contextlib.redirect_stdout(sys.stderr):
-            return CheckedEnv(task, _build(task, factory))
+            env = CheckedEnv(task, _build(task, factory))
+            if strict:  # Once it is compiled into a run, nothing looks at its values.
+                _play_trial(Inspected(on_host(task, env), lambda: None))
+            return env
     shapes, has_wins = found
     start = functools.partial(_start, task, factory, shapes)
     return HostEnv(shapes.layout, shapes.size, has_wins, start, task)
@@ -119,12 +122,16 @@ def _try_out(task: str, factory: Factory, strict: bool, pulse: Pulse) -> tuple[S
         env = HostEnv(shapes.layout, shapes.size, False, lambda: simulator, task)
         inspected = Inspected(env, pulse, None if strict else lambda breach, step: None)
         with contextlib.suppress(*() if strict else (InputError, TrainingError)):
-            for _ in play_randomly(inspected, 0, TRIAL_STEPS):
-                pass
+            _play_trial(inspected)
         return shapes, simulator.reports_wins
     finally:
         with contextlib.suppress(Exception):
             made.close()
+
+
+def _play_trial(simulator: Inspected) -> None:
+    for _ in play_randomly(simulator, 0, TRIAL_STEPS):
+        pass
 
 
 def _build(task: str, factory: Factory) -> Any:

@@ -1,5 +1,6 @@
 """A user's JAX environment: checked without running it, and made safe to scan and to save."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from ma2rl import runtime
 from ma2rl.envs.base import Env, check_team_size
 from ma2rl.envs.contract import blaming, checked_layout
 from ma2rl.envs.fleet import OUTCOME, Record, observation_dtype
-from ma2rl.envs.host import HostEnv, Simulator
+from ma2rl.envs.host import Breach, HostEnv, Simulator
 from ma2rl.errors import InputError
 from ma2rl.types import Observation, Outcome, Size
 
@@ -116,18 +117,33 @@ class _Stepped(Simulator):
             return state, (env.observe(observe_key, state), outcome)
 
         self._reset, self._step = runtime.jit(reset), runtime.jit(step)
+        self._rows, self._breaches = env.size.rows, list[Breach]()
 
     def reset(self, seed: int) -> Observation:
         self._rng = np.random.default_rng(seed)
         self._state, observation = self._reset(self._key())
-        return jax.device_get(observation)
+        return self._within_table(jax.device_get(observation))
 
     def step(self, actions: Int[np.ndarray, " agent"]) -> tuple[Observation, Outcome]:
         self._state, answer = self._step(self._key(), self._state, actions)
-        return jax.device_get(answer)
+        observation, outcome = jax.device_get(answer)
+        return self._within_table(observation), outcome
+
+    def take_breaches(self) -> list[Breach]:
+        found, self._breaches = self._breaches, []
+        return found
 
     def close(self) -> None:
         pass
+
+    def _within_table(self, seen: Any) -> Observation:
+        """Compiled code clamps a target that is not a row, and says nothing."""
+        clamped = seen.target_rows.clip(0, self._rows - 1)
+        for agent, target in np.argwhere(clamped != seen.target_rows)[:1]:
+            problem = f"target_rows holds {seen.target_rows[agent, target]}."
+            fix = f"name only rows from 0 to {self._rows - 1}."
+            self._breaches.append(Breach(self.agent_name(agent), problem, fix))
+        return dataclasses.replace(seen, target_rows=clamped)
 
     def _key(self) -> np.ndarray:
         return self._rng.integers(2**32, size=2, dtype=np.uint32)

@@ -12,6 +12,7 @@ from ma2rl.envs.contract import checked_layout
 from ma2rl.errors import InputError, unknown
 from ma2rl.models import find_algorithm
 from ma2rl.nn import Normaliser
+from ma2rl.paths import user_path
 from ma2rl.policy.policy import Blueprint, Policy
 from ma2rl.policy.tensors import TensorFormat
 from ma2rl.policy.weights import build_within
@@ -70,7 +71,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         if (name := source.removeprefix(PRETRAINED_PREFIX)) not in shipped:
             raise unknown("pretrained policy", name, shipped)
         return shipped[name]
-    path = Path(source).expanduser()
+    path = user_path(source)
     try:
         if path.is_dir():
             path /= POLICY_FILE

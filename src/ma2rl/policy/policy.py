@@ -16,6 +16,7 @@ from ma2rl import runtime
 from ma2rl.errors import InputError
 from ma2rl.models import ActorCritic, Network, find_algorithm
 from ma2rl.nn import Normaliser
+from ma2rl.paths import user_path
 from ma2rl.policy.inputs import read_memory, read_team
 from ma2rl.rollout.acting import ActorPlayer
 from ma2rl.runtime import Stream
@@ -120,7 +121,7 @@ class Policy:
         """Write one `.safetensors` file that is complete by itself, and return its path."""
         from ma2rl.policy.file import save_policy  # That module imports this one.
 
-        path = Path(path).expanduser()
+        path = user_path(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             save_policy(self, path)

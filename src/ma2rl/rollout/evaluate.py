@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl import runtime
 from ma2rl.envs import Env
+from ma2rl.errors import InputError
 from ma2rl.models import Output
 from ma2rl.rollout.acting import Player, TeamMemory
 from ma2rl.types import Observation, Outcome
@@ -19,6 +20,7 @@ from ma2rl.types import Observation, Outcome
 # Episodes run in batches of about this many rows, which bounds the memory taken.
 ROWS_PER_BATCH = 50_000
 MAX_BATCH = 256
+MAX_EPISODE_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Episodes:
         from scipy.special import stdtrit  # Slow to import, and training does not need it.
 
         count, returns = len(self.returns), self.returns.astype(float)
+        if not np.isfinite(returns).all():
+            raise InputError(f"{task} gave a reward that is not finite. Try `ma2rl check-env`.")
         half_width = None
         if count > 1:
             half_width = float(stdtrit(count - 1, 0.975) * returns.std(ddof=1) / math.sqrt(count))
@@ -84,6 +88,13 @@ def play_step(env: Env[Any], player: Player, episode: Episode) -> tuple[Episode,
     return Episode(key, state, memory, total, outcome.done, outcome.won), step
 
 
+def never_ended(task: str) -> InputError:
+    return InputError(
+        f"An episode of {task} has not ended after {MAX_EPISODE_STEPS:,} steps, "
+        "so it cannot be scored. Truncate episodes at a time limit."
+    )
+
+
 def episode_keys(seed: int, episodes: int) -> np.ndarray:
     return runtime.key_data(seed, runtime.Stream.EVALUATION, count=episodes)
 
@@ -92,13 +103,13 @@ class Evaluator:
     """Plays one task. It compiles once, however often the player's weights change."""
 
     def __init__(self, env: Env[Any]) -> None:
-        def play(player: Player, key: Array) -> tuple[Array, Array]:
-            end = jax.lax.while_loop(
-                lambda episode: ~episode.done,
-                lambda episode: play_step(env, player, episode)[0],
-                start_episode(env, player, runtime.as_key(key)),
+        def play(player: Player, key: Array) -> tuple[Array, Array, Array]:
+            _, end = jax.lax.while_loop(
+                lambda state: (state[0] < MAX_EPISODE_STEPS) & ~state[1].done,
+                lambda state: (state[0] + 1, play_step(env, player, state[1])[0]),
+                (0, start_episode(env, player, runtime.as_key(key))),
             )
-            return end.total_reward, end.won
+            return end.total_reward, end.won, end.done
 
         self._env = env
         self._play = runtime.jit(jax.vmap(play, in_axes=(None, 0)))
@@ -108,7 +119,12 @@ class Evaluator:
         batches = math.ceil(episodes / np.clip(ROWS_PER_BATCH // (agents * rows), 1, MAX_BATCH))
         batch = math.ceil(episodes / batches)
         keys = episode_keys(seed, batches * batch).reshape(batches, batch, 2)
-        results = [self._play(player, batch_keys) for batch_keys in keys]
+        results = []
+        for batch_keys in keys:
+            *result, ended = jax.device_get(self._play(player, batch_keys))
+            if not ended.all():
+                raise never_ended(f"the {self._env.layout.family} task")
+            results.append(result)
         returns, wins = (np.concatenate(part)[:episodes] for part in zip(*results, strict=True))
         return Episodes(returns, wins if self._env.has_wins else None)
 

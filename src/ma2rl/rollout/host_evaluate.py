@@ -12,17 +12,15 @@ from jaxtyping import Array, Bool, Int, UInt32
 from ma2rl import runtime
 from ma2rl.envs.fleet import NO_EPISODE, SEED_LIMIT, Fleet, unpacked
 from ma2rl.envs.host import HostEnv
-from ma2rl.errors import InputError
 from ma2rl.kernels import for_cpu
 from ma2rl.rollout.acting import Player, TeamMemory
-from ma2rl.rollout.evaluate import Episodes, Step, episode_keys
+from ma2rl.rollout.evaluate import MAX_EPISODE_STEPS, Episodes, Step, episode_keys, never_ended
 from ma2rl.settings import RunSettings
 from ma2rl.trees import take, zero_where
 from ma2rl.types import Observation, Outcome
 
 # Enough to share a step's overhead among light simulators, and few enough for heavy ones.
 COPIES = 8
-MAX_EPISODE_STEPS = 100_000
 
 
 class Round(NamedTuple):
@@ -92,10 +90,7 @@ class HostEvaluator:
             episode = episode + copies * np.asarray(outcome.done)
             time = np.where(outcome.done | (episode >= episodes), 0, time + 1)
             if time.max() >= MAX_EPISODE_STEPS:
-                raise InputError(
-                    f"An episode of {self._env.task} has not ended after {MAX_EPISODE_STEPS:,} "
-                    "steps, so it cannot be scored. Truncate episodes at a time limit."
-                )
+                raise never_ended(self._env.task)
 
     def close(self) -> None:
         if self._fleet is not None:

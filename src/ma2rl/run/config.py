@@ -5,10 +5,10 @@ import dataclasses
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from ma2rl.errors import InputError
+from ma2rl.paths import user_path
 from ma2rl.settings import PAPER_PRESET, RunSettings, Settings, checked
 
 CONFIG_FILE = "config.toml"
@@ -30,7 +30,7 @@ def located(place: object) -> Iterator[None]:
 
 def read_toml(path: PathLike, version: int) -> dict[str, Any]:
     """A file's keys, without the optional `format`, which must equal `version`."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     try:
         if file.stat().st_size > MAX_TOML_BYTES:
             raise InputError(f"{path} is larger than 1 MiB, too large for a file of settings.")
@@ -76,7 +76,7 @@ def resolve(
     # Imported late: the mistakes above are reported without waiting for JAX.
     from ma2rl.policy.file import POLICY_FILE, read_blueprint
 
-    own = Path(out).expanduser() / POLICY_FILE if out else None
+    own = user_path(out) / POLICY_FILE if out else None
     blueprint = read_blueprint(own if own and own.exists() else chosen["init_from"])
     return complete(chosen, {"algo": blueprint.algo, **vars(blueprint.model)})
 

@@ -18,6 +18,7 @@ import filelock
 import tomli_w
 
 from ma2rl.errors import InputError
+from ma2rl.paths import user_path
 from ma2rl.policy import POLICY_FILE, Policy, save_policy
 from ma2rl.policy.file import POLICY_FORMAT
 from ma2rl.policy.tensors import TensorFormat, write_atomically
@@ -102,6 +103,11 @@ class RunFolder:
                 )
             return
         old = stored.values()
+        if not self.holds(METRICS_FILE) and old.keys() - read_config(self.path / CONFIG_FILE):
+            raise InputError(
+                f"{self.path} holds a {CONFIG_FILE} that no run wrote, and a run would replace it. "
+                "Rename the file, or choose another --out."
+            )
         if conflicts := [
             f"{name} = {old[name]!r}, not {new!r}"
             for name, new in settings.values().items()
@@ -194,5 +200,5 @@ def _may_change(name: str, old: Any, new: Any) -> bool:
 
 def _policy_path(source: str) -> Path:
     """The same for every spelling of one place, even if nothing is there any longer."""
-    path = Path(source).expanduser().resolve()
+    path = user_path(source).resolve()
     return path.parent if path.name == POLICY_FILE else path

@@ -8,7 +8,7 @@ from ma2rl.errors import InputError
 from ma2rl.models import ActorCritic
 from ma2rl.policy import Blueprint
 from ma2rl.policy.weights import build_within
-from ma2rl.run.limits import check_memory
+from ma2rl.run.limits import check_memory, check_memory_to_play
 from ma2rl.run.tensorboard import import_tensorboard
 from ma2rl.settings import Settings
 
@@ -53,4 +53,7 @@ class Job:
 
     def check_memory(self, seeds: int = 1) -> None:
         sizes = [env.size for env in self.envs.values()]
-        check_memory(self.settings, self.shapes, sizes, len(self.blueprint.layout.features), seeds)
+        features = len(self.blueprint.layout.features)
+        check_memory(self.settings, self.shapes, sizes, features, seeds)
+        for task, env in self.eval_envs.items():
+            check_memory_to_play(task, self.shapes.actor, env.size, features)

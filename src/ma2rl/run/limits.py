@@ -13,6 +13,7 @@ import numpy as np
 from ma2rl.errors import InputError
 from ma2rl.learn.groups import group_tasks
 from ma2rl.models import ActorCritic, Network
+from ma2rl.rollout.evaluate import ROWS_PER_BATCH
 from ma2rl.settings import Settings
 from ma2rl.types import Size, View
 
@@ -39,6 +40,18 @@ def check_memory(
             f"{f' for {seeds:,} seeds' if seeds > 1 else ''} needs about {needed / GIB:,.1f} GiB "
             f"of memory, and there are {available / GIB:,.1f} GiB. Lower envs or horizon, raise "
             "minibatches, or train a smaller team: its policy also plays larger ones."
+        )
+
+
+def check_memory_to_play(task: str, actor: Network, size: Size, features: int) -> None:
+    """Refuse a team so large that one step of one episode would not fit."""
+    if size.agents * size.rows <= ROWS_PER_BATCH:
+        return
+    needed, available = size.agents * _activations(actor, size, features), available_memory()
+    if needed > available:
+        raise InputError(
+            f"One step of this policy on {task} needs about {needed / GIB:,.1f} GiB of memory, "
+            f"and there are {available / GIB:,.1f} GiB. Play a smaller team."
         )
 
 

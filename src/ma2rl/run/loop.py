@@ -200,7 +200,11 @@ class Cohort:
     def _evaluate(self, state: TrainState, index: int, made: int) -> Line:
         run = self._recorders[index].settings.run
         player = ActorPlayer(take(jax.device_get(state.learner.networks.actor), index))
-        results = [each(player, run.eval_episodes, run.seed) for each in self._evaluators]
+        results = []
+        for evaluator in self._evaluators:
+            results.append(evaluator(player, run.eval_episodes, run.seed))
+            if len(self._evaluators) > 1:  # Else each task's idle workers would stay in memory.
+                evaluator.close()
         self._check_finite(made, evaluation=[each.returns for each in results])
         return evaluation_metrics(run.eval_tasks, results)
 

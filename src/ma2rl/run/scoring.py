@@ -11,6 +11,7 @@ from ma2rl.rollout.acting import ActorPlayer, Player
 from ma2rl.rollout.evaluate import Evaluator, Score
 from ma2rl.rollout.host_evaluate import HostEvaluator
 from ma2rl.rollout.scripts import find_script
+from ma2rl.run.limits import check_memory_to_play
 from ma2rl.settings import RunSettings
 
 SCRIPT_PREFIX = "scripted:"
@@ -35,6 +36,7 @@ def line_up(
     envs = [make_env(task) for task in tasks]
     for task, env in zip(tasks, envs, strict=True):
         policy.blueprint.check_fits(task, env.layout, env.size)
+        check_memory_to_play(task, policy.networks.actor, env.size, len(env.layout.features))
     return [(env, ActorPlayer(policy.networks.actor, sample)) for env in envs]
 
 

@@ -9,7 +9,7 @@ from ma2rl.errors import InputError
 from ma2rl.policy import POLICY_FILE, Blueprint, load_policy
 from ma2rl.policy.file import read_blueprint
 from ma2rl.run.config import CONFIG_FILE, located, with_run
-from ma2rl.run.folder import METRICS_FILE, RunFolder
+from ma2rl.run.folder import MACHINE_SETTINGS, METRICS_FILE, RunFolder
 from ma2rl.run.job import Job
 from ma2rl.settings import Settings
 from ma2rl.study.plan import PLAN_FILE, PlannedRun, read_plan
@@ -30,16 +30,18 @@ def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -
     top = RunFolder(out)
     if top.holds(CONFIG_FILE) and top.holds(METRICS_FILE):
         raise InputError(f"{out} holds a single run. Choose another --out for a study.")
-    if top.holds(PLAN_FILE):
-        read_plan(out)  # Refuses a file that is not ours to replace.
+    # Reading also refuses a file that is not ours to replace.
+    last_swept = {run.folder: run for run in read_plan(out)} if top.holds(PLAN_FILE) else {}
 
     by_folder = {run.folder: run for run in runs}
     unfinished = {}
     for run in runs:
         folder, settings = RunFolder(out / run.folder), _with_source(run, out)
         folder.check_accepts(settings)
-        if run.source_folder and folder.holds(POLICY_FILE):
-            _check_source_stays(by_folder[run.source_folder], run, out)
+        ancestor = run
+        while ancestor.source_folder and folder.holds(POLICY_FILE):
+            ancestor = by_folder[ancestor.source_folder]
+            _check_source_stays(ancestor, last_swept.get(ancestor.folder), run, out)
         if not folder.is_finished(settings):
             folder.position()  # Refuses a damaged checkpoint.
             unfinished[run.folder] = settings
@@ -96,7 +98,10 @@ def _with_source(run: PlannedRun, out: Path) -> Settings:
     return with_run(run.settings, init_from=str(out / run.source_folder))
 
 
-def _check_source_stays(source: PlannedRun, tuned: PlannedRun, out: Path) -> None:
+def _check_source_stays(
+    source: PlannedRun, last_swept: PlannedRun | None, tuned: PlannedRun, out: Path
+) -> None:
+    """A report would credit a fine-tune to a source that it never saw."""
     stored = RunFolder(out / source.folder).settings()
     if stored and stored.run.steps < source.settings.run.steps:
         raise InputError(
@@ -104,3 +109,15 @@ def _check_source_stays(source: PlannedRun, tuned: PlannedRun, out: Path) -> Non
             f"it at {stored.run.steps:,} steps. Delete the runs of {tuned.experiment!r} to have "
             "them trained again, or add a longer experiment."
         )
+    if stored is None and last_swept:  # A folder that remains guards its own settings.
+        old, new = (
+            each.settings.values() | {"init_from": each.init_from or each.settings.run.init_from}
+            for each in (last_swept, source)
+        )
+        for name in new:
+            if name not in MACHINE_SETTINGS and old[name] != new[name]:
+                raise InputError(
+                    f"{out / tuned.folder} was fine-tuned from {source.experiment!r} with "
+                    f"{name} = {old[name]!r}, not {new[name]!r}. Delete the runs of "
+                    f"{tuned.experiment!r} to have them trained again."
+                )

@@ -38,6 +38,10 @@ class RayPool:
         # The sweep retries, so that it can say so and count a dead child like a dead worker.
         self._task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(carry_out)
 
+    def has_node_with(self, cpus: int, gpus: float) -> bool:
+        offers = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        return any(each.get("CPU", 0) >= cpus and each.get("GPU", 0) >= gpus for each in offers)
+
     def submit(self, order: Order) -> Future[Failure | None]:
         outcome: Future[Failure | None] = Future()
 

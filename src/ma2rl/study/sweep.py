@@ -52,7 +52,7 @@ def sweep(runs: Sequence[PlannedRun], out: Path, resources: Resources, note: Not
     )
 
     with contextlib.ExitStack() as stack:
-        pool = _open_pool(resources, cpus) if pending else LocalPool(1)
+        pool = _open_pool(resources, cpus, note) if pending else LocalPool(1)
         stack.callback(pool.close)
         stack.enter_context(locked(out))
         _store_plan(runs, out)
@@ -112,10 +112,13 @@ class Schedule:
             self._settle(follower, Failure(f"It fine-tunes {run.folder}, which did not finish."))
 
 
-def _open_pool(resources: Resources, cpus: int) -> Pool:
-    if resources.ray:
-        return RayPool(resources.ray, resources.workers, cpus, resources.gpus)
-    return LocalPool(resources.workers or max(1, runtime.usable_cores() // cpus))
+def _open_pool(resources: Resources, cpus: int, note: Note) -> Pool:
+    if not resources.ray:
+        return LocalPool(resources.workers or max(1, runtime.usable_cores() // cpus))
+    pool = RayPool(resources.ray, resources.workers, cpus, resources.gpus)
+    if not pool.has_node_with(cpus, resources.gpus):  # No error, since a cluster can grow.
+        note(f"No node has {cpus} CPUs and {resources.gpus:g} GPUs. Runs wait until one joins.")
+    return pool
 
 
 def _store_plan(runs: Sequence[PlannedRun], out: Path) -> None:

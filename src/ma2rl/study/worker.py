@@ -98,7 +98,9 @@ def _main(cores: Sequence[int]) -> None:
     from ma2rl.run.loop import train
     from ma2rl.run.progress import progress_bar
 
-    settings = Settings.from_values(order.settings)
+    # Unpinned, a run would start a simulator worker for each core that its neighbours hold too.
+    workers = order.settings["workers"] or (0 if cores else order.cpus)
+    settings = Settings.from_values(order.settings | {"workers": workers})
     try:
         with progress_bar() as watcher:
             train(settings, {settings.run.seed: Path(order.folder)}, watcher)
