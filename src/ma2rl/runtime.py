@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import UInt32
 
-# Given to each program, so they touch no global state. docs/performance.md has their effects.
+# Given to each program, so they touch no global state.
 CPU_COMPILER_OPTIONS = {
     # YNNPACK multiplies matrices well. Its fusions suit larger tensors than ours.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
