@@ -16,6 +16,9 @@ QUIET_FLAGS = (
     "--disable-sync",
 )
 TIMEOUT_MS = 120_000  # Only a hang should reach it, even on a loaded machine.
+FIRST_PAINT = """new Promise((painted) => {
+  new PerformanceObserver(() => painted()).observe({type: "paint", buffered: true});
+})"""
 
 
 @contextlib.contextmanager
@@ -57,5 +60,6 @@ def open_page(path, **options):
             page.on("dialog", on_dialog)
             page.on("pageerror", lambda error: problems.append(f"exception: {error}"))
             page.goto(address)
+            page.evaluate(FIRST_PAINT)  # Until then, Chromium drops key presses.
             yield page
     assert not problems, problems

@@ -13,6 +13,7 @@ from ma2rl.replay.recording import Recording
 
 SIDE = 420
 CAPTION_LINE = 22
+KEY_COLUMNS = 3
 # Pillow draws without smoothing, so frames are drawn this many times larger, then shrunk.
 OVERSAMPLING = 3
 COLOURS = 64
@@ -64,19 +65,20 @@ class _Frame:
         if limited and recording.sight is not None:
             reach = self._side * recording.sight[self._at] / recording.span
             pen.circle(points[0], min(reach, 2 * self._side), fill="white")
-        self._draw_key(pen)
         self._draw_paths(pen)
         self._draw_unlisted_agents(pen, points)
         self._draw_entities(pen, points)
         if self._following and self._frame < len(recording.actions):
             self._draw_guesses(pen)
 
-        captions = self._captions()
-        image = Image.new("RGB", (SIDE, SIDE + CAPTION_LINE * len(captions) + 8), "white")
+        key, captions = self._key(), self._captions()
+        top = SIDE + key.height
+        image = Image.new("RGB", (SIDE, top + CAPTION_LINE * len(captions) + 8), "white")
         image.paste(world.reduce(OVERSAMPLING))
+        image.paste(key, (0, SIDE))
         pen, font = ImageDraw.Draw(image), ImageFont.load_default(14)
         for line, (left, right) in enumerate(captions):
-            y = SIDE + CAPTION_LINE * (line + 1) - 4
+            y = top + CAPTION_LINE * (line + 1) - 4
             pen.text((10, y), left, QUIET if line else INK, font, anchor="ls")
             pen.text((SIDE - 10, y), right, QUIET, font, anchor="rs")
         pen.rectangle((0, 0, image.width - 1, image.height - 1), outline="#d8dde3")
@@ -86,13 +88,20 @@ class _Frame:
         shares = (places - self._recording.centre) / self._recording.span * [1, -1]
         return np.asarray(self._side * (0.5 + shares))
 
-    def _draw_key(self, pen: ImageDraw.ImageDraw) -> None:
-        recording, unit = self._recording, 5 * OVERSAMPLING
-        font = ImageFont.load_default(13 * OVERSAMPLING)
-        for line, index in enumerate(recording.listed_kinds):
-            kind, point = recording.kinds[index], unit * np.array([3, 3 + 3.5 * line])
+    def _key(self) -> Image.Image:
+        """A band that names each kind of entity."""
+        kinds = [self._recording.kinds[index] for index in self._recording.listed_kinds]
+        unit = 5 * OVERSAMPLING
+        width, height = self._side / KEY_COLUMNS, CAPTION_LINE * OVERSAMPLING
+        lines = max(1, math.ceil(len(kinds) / KEY_COLUMNS))
+        band = Image.new("RGB", (self._side, lines * height), "white")
+        pen, font = ImageDraw.Draw(band), ImageFont.load_default(13 * OVERSAMPLING)
+        for place, kind in enumerate(kinds):
+            line, column = divmod(place, KEY_COLUMNS)
+            point = np.array([3 * unit + column * width, (line + 0.6) * height])
             pen.polygon((point + unit * np.array(kind.outline)).ravel().tolist(), kind.colour)
             pen.text((point[0] + 2 * unit, point[1]), kind.name, QUIET, font, anchor="lm")
+        return band.reduce(OVERSAMPLING)
 
     def _draw_paths(self, pen: ImageDraw.ImageDraw) -> None:
         """Each agent's trail, and a line to the target of its action."""
