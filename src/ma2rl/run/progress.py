@@ -42,14 +42,15 @@ class ProgressWatcher(Watcher):
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Watcher]:
-    console = Console(stderr=True)
+    # In a notebook the bar would need ipywidgets, so that gets lines too.
+    console = Console(stderr=True, force_jupyter=False)
     columns = (
         BarColumn(),
         TaskProgressColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
         TextColumn("{task.description}", markup=False),
     )
-    live = console.is_terminal or console.is_jupyter
+    live = console.file.isatty()
     with Progress(*columns, console=console, disable=not live, refresh_per_second=2) as progress:
         yield ProgressWatcher(progress)
         if not progress.tasks[0].completed:  # Nothing was left to train.
