@@ -18,7 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from watch import Timing, reaching, watch
+from watch import Timing, pinned, reaching, watch
 
 HERE = Path(__file__).parent
 MA2RL = (sys.executable, "-m", "ma2rl")
@@ -135,8 +135,7 @@ class Benchmark:
         def seconds(steps: str, seed: int, workers: int) -> float:
             study, out = self.folder / "study.toml", self.folder / f"sweep-{steps}-{seed}-{workers}"
             study.write_text(STUDY.format(steps=steps, seeds=[seed, seed + 1]), encoding="utf-8")
-            pinning = ["taskset", "--cpu-list", ",".join(map(str, CORES[:workers]))]
-            command = [*pinning, *MA2RL, "sweep", str(study), "--out", str(out)]
+            command = pinned([*MA2RL, "sweep", study, "--out", out], CORES[:workers])
             began = time.monotonic()
             subprocess.run(command, check=True, capture_output=True, env=os.environ | cache)
             return time.monotonic() - began

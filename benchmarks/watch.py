@@ -53,6 +53,11 @@ def reaching(updates: Sequence[Update], goal: float) -> Update | None:
     return None
 
 
+def pinned(command: Sequence[object], cores: Sequence[int] | None) -> list[str]:
+    pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    return [*pinning, *map(str, command)]
+
+
 def watch(
     command: Sequence[object],
     log: Path,
@@ -63,10 +68,9 @@ def watch(
     stop_at: float | None = None,
 ) -> Timing:
     """Run `command`, which adds a JSON line to `log` for each update, to its end or `stop_at`."""
-    pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
     began, updates = time.monotonic(), list[Update]()
     process = psutil.Popen(
-        [*pinning, *map(str, command)],
+        pinned(command, cores),
         env={**os.environ, **(variables or {})},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

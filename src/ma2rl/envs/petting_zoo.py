@@ -65,12 +65,12 @@ class PettingZoo(Simulator):
     """
 
     def __init__(self, task: str, env: Any, shapes: Shapes) -> None:
+        super().__init__()
         self._task, self._env, self._shapes = task, env, shapes
         self._own_actions = len(shapes.layout.own_actions)
         self._targets = np.tile(np.array(shapes.target_rows, np.int32), (shapes.size.agents, 1))
         self._slots: dict[Agent, int] = {}
         self._acting: list[Agent] = []
-        self._breaches: list[Breach] = []
         self.reports_wins = False
 
     def reset(self, seed: int) -> Observation:
@@ -110,10 +110,6 @@ class PettingZoo(Simulator):
 
     def agent_name(self, index: int) -> str:
         return _name(list(self._slots)[index])
-
-    def take_breaches(self) -> list[Breach]:
-        breaches, self._breaches = self._breaches, []
-        return breaches
 
     def _note(self, agent: Agent, problem: str, fix: str) -> None:
         self._breaches.append(Breach(_name(agent), problem, fix))

@@ -106,6 +106,8 @@ def on_host(task: str, env: Env[Any]) -> HostEnv:
 
 class _Stepped(Simulator):
     def __init__(self, env: Env[Any]) -> None:
+        super().__init__()
+
         def reset(key: Array) -> Any:
             reset_key, observe_key = jax.random.split(runtime.as_key(key))
             state = env.reset(reset_key)
@@ -117,7 +119,7 @@ class _Stepped(Simulator):
             return state, (env.observe(observe_key, state), outcome)
 
         self._reset, self._step = runtime.jit(reset), runtime.jit(step)
-        self._rows, self._breaches = env.size.rows, list[Breach]()
+        self._rows = env.size.rows
 
     def reset(self, seed: int) -> Observation:
         self._rng = np.random.default_rng(seed)
@@ -128,10 +130,6 @@ class _Stepped(Simulator):
         self._state, answer = self._step(self._key(), self._state, actions)
         observation, outcome = jax.device_get(answer)
         return self._within_table(observation), outcome
-
-    def take_breaches(self) -> list[Breach]:
-        found, self._breaches = self._breaches, []
-        return found
 
     def close(self) -> None:
         pass

@@ -30,7 +30,8 @@ Points = Float[np.ndarray, "*batch 2"]
 def render_gif(recording: Recording) -> bytes:
     # Once every agent is out, no table is left to draw the world from.
     shown = np.flatnonzero(recording.alive.any(1)).tolist()
-    images = [_Frame(recording, frame).image() for frame in _thinned(shown, MAX_FRAMES)]
+    key = _key(recording)
+    images = [_Frame(recording, frame).image(key) for frame in _thinned(shown, MAX_FRAMES)]
     # One palette for all, or flat colours would flicker.
     sample = Image.fromarray(np.vstack([np.asarray(each) for each in _thinned(images, 10)]))
     palette = sample.quantize(COLOURS, Image.Quantize.MAXCOVERAGE, kmeans=1)
@@ -46,6 +47,22 @@ def _thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: math.ceil(len(items) / most)]
 
 
+def _key(recording: Recording) -> Image.Image:
+    """A band that names each kind of entity."""
+    kinds = [recording.kinds[index] for index in recording.listed_kinds]
+    side, unit = SIDE * OVERSAMPLING, 5 * OVERSAMPLING
+    width, height = side / KEY_COLUMNS, CAPTION_LINE * OVERSAMPLING
+    lines = max(1, math.ceil(len(kinds) / KEY_COLUMNS))
+    band = Image.new("RGB", (side, lines * height), "white")
+    pen, font = ImageDraw.Draw(band), ImageFont.load_default(13 * OVERSAMPLING)
+    for place, kind in enumerate(kinds):
+        line, column = divmod(place, KEY_COLUMNS)
+        point = np.array([3 * unit + column * width, (line + 0.6) * height])
+        pen.polygon((point + unit * np.array(kind.outline)).ravel().tolist(), kind.colour)
+        pen.text((point[0] + 2 * unit, point[1]), kind.name, QUIET, font, anchor="lm")
+    return band.reduce(OVERSAMPLING)
+
+
 class _Frame:
     def __init__(self, recording: Recording, frame: int) -> None:
         self._recording, self._frame = recording, frame
@@ -56,7 +73,7 @@ class _Frame:
         self._following = self._hides and bool(alive[recording.agent])
         self._at = frame, recording.agent if alive[recording.agent] else int(alive.argmax())
 
-    def image(self) -> Image.Image:
+    def image(self, key: Image.Image) -> Image.Image:
         recording = self._recording
         limited = self._following and recording.sight is not None
         world = Image.new("RGB", (self._side, self._side), GROUND if limited else "white")
@@ -71,7 +88,7 @@ class _Frame:
         if self._following and self._frame < len(recording.actions):
             self._draw_guesses(pen)
 
-        key, captions = self._key(), self._captions()
+        captions = self._captions()
         top = SIDE + key.height
         image = Image.new("RGB", (SIDE, top + CAPTION_LINE * len(captions) + 8), "white")
         image.paste(world.reduce(OVERSAMPLING))
@@ -87,21 +104,6 @@ class _Frame:
     def _points(self, places: Points) -> Points:
         shares = (places - self._recording.centre) / self._recording.span * [1, -1]
         return np.asarray(self._side * (0.5 + shares))
-
-    def _key(self) -> Image.Image:
-        """A band that names each kind of entity."""
-        kinds = [self._recording.kinds[index] for index in self._recording.listed_kinds]
-        unit = 5 * OVERSAMPLING
-        width, height = self._side / KEY_COLUMNS, CAPTION_LINE * OVERSAMPLING
-        lines = max(1, math.ceil(len(kinds) / KEY_COLUMNS))
-        band = Image.new("RGB", (self._side, lines * height), "white")
-        pen, font = ImageDraw.Draw(band), ImageFont.load_default(13 * OVERSAMPLING)
-        for place, kind in enumerate(kinds):
-            line, column = divmod(place, KEY_COLUMNS)
-            point = np.array([3 * unit + column * width, (line + 0.6) * height])
-            pen.polygon((point + unit * np.array(kind.outline)).ravel().tolist(), kind.colour)
-            pen.text((point[0] + 2 * unit, point[1]), kind.name, QUIET, font, anchor="lm")
-        return band.reduce(OVERSAMPLING)
 
     def _draw_paths(self, pen: ImageDraw.ImageDraw) -> None:
         """Each agent's trail, and a line to the target of its action."""

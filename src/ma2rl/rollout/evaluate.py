@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl import runtime
 from ma2rl.envs import Env
@@ -60,6 +60,7 @@ class Episode(eqx.Module):
     key: PRNGKeyArray
     state: Any
     memory: TeamMemory
+    steps: Int[Array, ""]
     total_reward: Float[Array, ""]
     done: Bool[Array, ""]
     won: Bool[Array, ""]
@@ -74,8 +75,8 @@ class Step(eqx.Module):
 
 def start_episode(env: Env[Any], player: Player, key: PRNGKeyArray) -> Episode:
     key, reset_key = jax.random.split(key)
-    no = jnp.array(False)
-    return Episode(key, env.reset(reset_key), player.blank_memory(env.size), jnp.zeros(()), no, no)
+    state, memory, no = env.reset(reset_key), player.blank_memory(env.size), jnp.array(False)
+    return Episode(key, state, memory, jnp.int32(0), jnp.zeros(()), no, no)
 
 
 def play_step(env: Env[Any], player: Player, episode: Episode) -> tuple[Episode, Step]:
@@ -85,7 +86,7 @@ def play_step(env: Env[Any], player: Player, episode: Episode) -> tuple[Episode,
     state, outcome = env.step(step_key, episode.state, actions)
     total = episode.total_reward + outcome.reward
     step = Step(observation, actions, output, outcome)
-    return Episode(key, state, memory, total, outcome.done, outcome.won), step
+    return Episode(key, state, memory, episode.steps + 1, total, outcome.done, outcome.won), step
 
 
 def never_ended(task: str) -> InputError:
@@ -104,10 +105,10 @@ class Evaluator:
 
     def __init__(self, env: Env[Any]) -> None:
         def play(player: Player, key: Array) -> tuple[Array, Array, Array]:
-            _, end = jax.lax.while_loop(
-                lambda state: (state[0] < MAX_EPISODE_STEPS) & ~state[1].done,
-                lambda state: (state[0] + 1, play_step(env, player, state[1])[0]),
-                (0, start_episode(env, player, runtime.as_key(key))),
+            end = jax.lax.while_loop(
+                lambda episode: ~episode.done & (episode.steps < MAX_EPISODE_STEPS),
+                lambda episode: play_step(env, player, episode)[0],
+                start_episode(env, player, runtime.as_key(key)),
             )
             return end.total_reward, end.won, end.done
 
