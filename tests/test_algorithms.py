@@ -95,7 +95,7 @@ class Case:
 
 ENV = Skirmish()
 CASES = [Case(algo, preset) for algo in algorithms() for preset in SIZES]
-CASES.append(Case("updet", "default", memory_token=True))
+CASES += [Case("updet", "default", memory_token=True), Case("ma2rl", "default", rounds=2)]
 ENTITY_CASES = [case for case in CASES if algorithms()[case.algo].any_size]
 # An update is slow to compile, and an ablation's compact layers are a part of MA2RL's.
 UPDATED_CASES = [c for c in CASES if c.preset == "paper" or not c.algo.startswith("ma2rl-")]

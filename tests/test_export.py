@@ -89,9 +89,10 @@ def test_whole_episodes_match_at_sizes_never_trained_on(algo, layout):
 
 
 @pytest.mark.parametrize(
-    ("algo", "more"), [("ma2rl", {"preset": "paper"}), ("updet", {"memory_token": True})]
+    ("algo", "more"),
+    [("ma2rl", {"preset": "paper"}), ("ma2rl", {"rounds": 2}), ("updet", {"memory_token": True})],
 )
-def test_layers_whose_shapes_are_sums_of_axes_match(algo, more):
+def test_optional_layers_match(algo, more):
     assert_plays_alike(make_policy(algo, TARGETED, **more), UNSEEN[1:])
 
 

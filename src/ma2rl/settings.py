@@ -60,6 +60,9 @@ class ModelSettings:
     width: int = setting(32, "Width of a row's embedding and of each head.", low=1, high=1024)
     heads: int = setting(4, "Attention heads.", low=1, high=32)
     hidden: int = setting(64, "Width of hidden layers.", low=1, high=4096)
+    rounds: int = setting(
+        1, "Rounds of attention in the shared critic and in MA2RL's compact actor.", low=1, high=8
+    )
     latent: int = setting(8, "Width of the autoencoders' Gaussians.", low=1, high=1024)
     memory: int = setting(16, "Width of the GRU.", low=1, high=2048)
     skills: int = setting(4, "Number of skills, or of DT2GS's subtasks.", low=1, high=256)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ma2rl.models.parts import ACTION_GAIN, log_counts
+from ma2rl.models.parts import ACTION_GAIN, FurtherRound, further_rounds, log_counts
 from ma2rl.nn import MLP, Linear, Rng, attend, multi_head_attention
 from ma2rl.settings import ModelSettings
 from ma2rl.types import Layout, View
@@ -19,6 +19,7 @@ class CompactDecoder(eqx.Module):
     own_query: Linear
     skill_query: Linear
     hidden: Linear
+    further_rounds: tuple[FurtherRound, ...]
     own_logits: Linear
     target_query: Linear | None
     counted: tuple[int, ...] = eqx.field(static=True)
@@ -30,6 +31,7 @@ class CompactDecoder(eqx.Module):
         self.own_query = Linear(width, heads * width, rng=rng, gain=gain)
         self.skill_query = Linear(settings.skills, width, rng=rng, gain=gain)
         self.hidden = Linear((heads + 2) * width + len(self.counted), hidden, rng=rng, gain=gain)
+        self.further_rounds = further_rounds(settings, rng)
         self.own_logits = Linear(hidden, len(layout.own_actions), rng=rng, gain=ACTION_GAIN)
         self.target_query = (
             Linear(hidden, width, rng=rng, gain=ACTION_GAIN) if layout.targeted else None
@@ -49,6 +51,8 @@ class CompactDecoder(eqx.Module):
         # Eq. 12, with a hidden layer. A dot product lets the skill choose among targets.
         summary = jnp.concatenate([own, pooled.ravel(), log_counts(view, self.counted)])
         hidden = jax.nn.relu(self.hidden(summary))
+        for further_round in self.further_rounds:
+            hidden = further_round(hidden, rows, mask)
         logits = self.own_logits(hidden)
         if self.target_query is not None:
             row_logits = rows @ self.target_query(hidden)

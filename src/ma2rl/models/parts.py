@@ -33,6 +33,31 @@ def log_counts(view: View, columns: tuple[int, ...]) -> Float[Array, " counted"]
     return jnp.log1p(jnp.maximum(jnp.stack(totals), 0)) if totals else jnp.zeros(0)
 
 
+class FurtherRound(eqx.Module):
+    """Attention whose queries know what earlier rounds read, so it relates one row to another."""
+
+    query: Linear
+    update: Linear
+
+    def __init__(self, settings: ModelSettings, rng: Rng) -> None:
+        joined, hidden = settings.heads * settings.width, settings.hidden
+        self.query = Linear(hidden, joined, rng=rng)
+        self.update = Linear(hidden + joined, hidden, rng=rng)
+
+    def __call__(
+        self,
+        hidden: Float[Array, " hidden"],
+        rows: Float[Array, "row width"],
+        mask: Bool[Array, " row"],
+    ) -> Float[Array, " hidden"]:
+        pooled, _ = attend(self.query(hidden).reshape(-1, rows.shape[-1]), rows, mask)
+        return hidden + jax.nn.relu(self.update(jnp.concatenate([hidden, pooled.ravel()])))
+
+
+def further_rounds(settings: ModelSettings, rng: Rng) -> tuple[FurtherRound, ...]:
+    return tuple(FurtherRound(settings, rng) for _ in range(settings.rounds - 1))
+
+
 class RowVAE(eqx.Module):
     """Eq. 2: each row to a Gaussian and back."""
 
@@ -57,7 +82,9 @@ class EntityCritic(Network):
 
     embed: RowEmbedding
     query: Linear
-    head: MLP
+    hidden: Linear
+    further_rounds: tuple[FurtherRound, ...]
+    value: Linear
     counted: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, layout: Layout, settings: ModelSettings, rng: Rng) -> None:
@@ -65,7 +92,9 @@ class EntityCritic(Network):
         self.counted = layout.columns(layout.counted)
         self.embed = RowEmbedding(len(layout.features), width, rng=rng)
         self.query = Linear(width, heads * width, rng=rng)
-        self.head = MLP([(1 + heads) * width + len(self.counted) + 1, settings.hidden, 1], rng=rng)
+        self.hidden = Linear((1 + heads) * width + len(self.counted) + 1, settings.hidden, rng=rng)
+        self.further_rounds = further_rounds(settings, rng)
+        self.value = Linear(settings.hidden, 1, rng=rng)
 
     def decide(self, view: View, percept: Any, recalled: Any, noise: Noise) -> Output:
         rows = self.embed(view.entities)
@@ -74,4 +103,7 @@ class EntityCritic(Network):
         pooled, _ = attend(self.query(own).reshape(-1, len(own)), rows, view.present)
         size = jnp.log1p(view.present.sum(keepdims=True))  # Returns scale with it.
         counts = log_counts(view, self.counted)
-        return Output(self.head(jnp.concatenate([own, pooled.ravel(), counts, size])))
+        hidden = jax.nn.relu(self.hidden(jnp.concatenate([own, pooled.ravel(), counts, size])))
+        for further_round in self.further_rounds:
+            hidden = further_round(hidden, rows, view.present)
+        return Output(self.value(hidden))
