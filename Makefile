@@ -16,6 +16,14 @@ test: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# Run or resume studies/NAME.toml, and keep its report: make results-NAME
+results-%: .venv/dev.stamp
+	$(BIN)/ma2rl sweep studies/$*.toml --out runs/$*
+	$(BIN)/ma2rl report runs/$*
+	rm -rf results/$* && mkdir -p results/$*/report_figures
+	cp runs/$*/report.md runs/$*/results.csv results/$*
+	cp runs/$*/report_figures/*.svg results/$*/report_figures
+
 .venv/created.stamp:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "ma2rl needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11" >&2; exit 1; }
