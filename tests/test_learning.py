@@ -72,6 +72,12 @@ def test_value_runs_on_through_cuts_and_a_death(tmp_path):
     assert policy.normaliser.restore(score) == pytest.approx(2 / (1 - 0.8), rel=0.01)
 
 
+def test_the_first_value_targets_bootstrap_from_the_initial_value(tmp_path):
+    settings = TOY | {"gamma": 0.5, "gae_lambda": 0, "initial_value": 1000}
+    policy = ma2rl.load(train(tmp_path, tasks="toy:wage", steps=32, **settings))
+    assert policy.normaliser.mean == pytest.approx(2 + 0.5 * 1000, abs=1)
+
+
 def test_a_living_agent_without_a_legal_action_is_a_named_error(tmp_path, capsys):
     assert command("train", *flags(tasks="toy:stuck", steps=32, out=tmp_path, **TOY)) == 2
     assert "no legal action" in capsys.readouterr().err

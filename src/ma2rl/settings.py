@@ -93,6 +93,12 @@ class LearnSettings:
     clip: float = setting(0.2, "PPO's clip range.", low=1e-6, high=1)
     clip_value: bool = setting(False, "Clip the critic's change as well.")
     value_decay: float = setting(0.9, "Decay per update of the value normaliser.", high=1)
+    initial_value: float = setting(
+        0.0,
+        "Return that a new critic expects. A high one makes staying alive look good at first.",
+        low=-1e6,
+        high=1e6,
+    )
     entropy_weight: float = setting(0.01, "Weight of the entropy bonus.")
     vae_weight: float = setting(0.01, "Weight of each VAE's loss (eq. 2).")
     kl_weight: float = setting(1e-5, "Weight of the VAEs' KL divergence from a unit Gaussian.")

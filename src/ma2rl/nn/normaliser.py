@@ -18,8 +18,8 @@ class Normaliser(eqx.Module):
     weight: Float[Array, ""]
 
     @staticmethod
-    def fresh() -> "Normaliser":
-        return Normaliser(*(parameter(np.array(value)).reshape(()) for value in (0, 1, 0)))
+    def fresh(mean: float = 0.0) -> "Normaliser":
+        return Normaliser(*(parameter(np.array(value)).reshape(()) for value in (mean, 1, 0)))
 
     @property
     def deviation(self) -> Float[Array, ""]:

@@ -69,8 +69,9 @@ class Policy:
     normaliser: Normaliser = dataclasses.field(repr=False)
 
     @staticmethod
-    def untrained(blueprint: Blueprint, seed: int = 0) -> "Policy":
-        return Policy(blueprint, blueprint.build(seed), Normaliser.fresh())
+    def untrained(blueprint: Blueprint, seed: int = 0, value: float = 0.0) -> "Policy":
+        """Its critic expects a return of about `value` from every state."""
+        return Policy(blueprint, blueprint.build(seed), Normaliser.fresh(value))
 
     @property
     def layout(self) -> Layout:

@@ -131,9 +131,9 @@ class Cohort:
                     break
 
     def _first_state(self, source: Policy | None) -> TrainState:
-        states = []
+        states, value = [], self._job.settings.learn.initial_value
         for each in self._recorders:
-            policy = source or Policy.untrained(self._job.blueprint, each.settings.run.seed)
+            policy = source or Policy.untrained(self._job.blueprint, each.settings.run.seed, value)
             state = self._trainer.initial_state(policy)
             if self._start.updates:
                 state = each.folder.restore(state)
