@@ -1,0 +1,56 @@
+"""The shipped policies do what their cards say."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import command
+
+import ma2rl
+from ma2rl.envs import Task
+from ma2rl.envs.smax import parse_line_up
+from ma2rl.policy.file import PRETRAINED_FOLDER
+from ma2rl.study.plan import read_study
+
+ROOT = Path(__file__).parents[1]
+
+
+def study(name):
+    return read_study(ROOT / "studies" / f"pretrained-{name}.toml")
+
+
+@pytest.mark.parametrize("name", ["spread", "smax"])
+def test_a_policy_is_small_and_has_its_studys_architecture(name):
+    assert (PRETRAINED_FOLDER / f"{name}.safetensors").stat().st_size < 10**6
+    blueprint, last = ma2rl.load(f"pretrained:{name}").blueprint, study(name)[-1]
+    assert (blueprint.algo, blueprint.model) == (last.algo, last.settings.model)
+
+
+def test_spread_beats_the_greedy_script_by_an_eighth_on_a_size_that_it_never_saw(capsys):
+    assert command("eval", "pretrained:spread", "--tasks", "spread:12", "--json") == 0
+    (ours,) = json.loads(capsys.readouterr().out)
+    (greedy,) = ma2rl.evaluate("scripted:greedy", ["spread:12"])
+    assert ours["return_mean"] > 0.875 * greedy.return_mean
+
+
+def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw():
+    pytest.importorskip("jaxmarl")
+    (score,) = ma2rl.evaluate("pretrained:smax", ["smax:7m_vs_8m"], episodes=32)
+    assert score.win_rate > 0.8
+
+
+def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out():
+    def units(name):
+        return tuple(tuple(sorted(side)) for side in parse_line_up(name)[:2])
+
+    card = (ROOT / "docs" / "pretrained.md").read_text(encoding="utf-8")
+    held_out = re.findall(r"`(\w+)`", card.split("### Held-out")[1].split("###")[0])
+    seen = {Task.parse(task).name for run in study("smax") for task in run.settings.run.eval_tasks}
+    assert len(held_out) >= 14
+    assert not set(map(units, held_out)) & set(map(units, seen))
+
+
+def test_a_misspelt_name_gets_the_right_one(capsys):
+    assert command("eval", "pretrained:spred", "--tasks", "spread:3") == 2
+    assert "'spread'" in capsys.readouterr().err
