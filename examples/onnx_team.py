@@ -80,6 +80,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     team, world = Team(arguments.model), World(arguments.agents, arguments.seed)
+    if team.layout["family"] != "spread":
+        parser.error(f"{arguments.model} plays {team.layout['family']}, and this world is Spread")
     for step in range(26):
         if step % 5 == 0:
             print(f"step {step:2}: a landmark is {world.gap():.2f} from its nearest agent")

@@ -78,6 +78,15 @@ def test_the_first_value_targets_bootstrap_from_the_initial_value(tmp_path):
     assert policy.normaliser.mean == pytest.approx(2 + 0.5 * 1000, abs=1)
 
 
+def test_a_fine_tune_keeps_its_critic_and_says_so(tmp_path, capsys):
+    settings = TOY | {"tasks": "toy:wage", "steps": 32, "gamma": 0.5, "gae_lambda": 0}
+    source = train(tmp_path / "source", **settings)
+    tuned = flags(init_from=source, initial_value=1000, out=tmp_path / "tuned", **settings)
+    assert command("train", *tuned) == 0
+    assert "initial_value has no effect" in capsys.readouterr().err
+    assert ma2rl.load(tmp_path / "tuned").normaliser.mean < 10
+
+
 def test_a_living_agent_without_a_legal_action_is_a_named_error(tmp_path, capsys):
     assert command("train", *flags(tasks="toy:stuck", steps=32, out=tmp_path, **TOY)) == 2
     assert "no legal action" in capsys.readouterr().err

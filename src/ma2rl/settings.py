@@ -36,7 +36,9 @@ class RunSettings:
         500_000, "Environment steps, summed over tasks: 500k, 2M or 5e5.", low=1, high=MAX_STEPS
     )
     seed: int = setting(0, "Seed of the weights and of every random draw.", high=MAX_SEED)
-    init_from: str = setting("", "A policy to fine-tune: a run folder or a .safetensors file.")
+    init_from: str = setting(
+        "", "A policy to fine-tune: a run folder, a .safetensors file or pretrained:NAME."
+    )
     eval_tasks: tuple[str, ...] = setting((), "Tasks to score greedily while training.")
     eval_count: int = setting(10, "Evenly spaced evaluations, after one at step 0.", low=1)
     eval_episodes: int = setting(128, "Episodes per task and evaluation.", low=1, high=MAX_EPISODES)
@@ -96,8 +98,8 @@ class LearnSettings:
     initial_value: float = setting(
         0.0,
         "Return that a new critic expects. A high one makes staying alive look good at first.",
-        low=-1e6,
-        high=1e6,
+        low=-1_000_000,
+        high=1_000_000,
     )
     entropy_weight: float = setting(0.01, "Weight of the entropy bonus.")
     vae_weight: float = setting(0.01, "Weight of each VAE's loss (eq. 2).")

@@ -79,7 +79,10 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if not found:
-        raise InputError(f"There is no policy at {path}. Name a run folder or a .safetensors file.")
+        raise InputError(
+            f"There is no policy at {path}. Name one run's folder (each seed has its own), "
+            f"a .safetensors file or {PRETRAINED_PREFIX}NAME."
+        )
     return path
 
 

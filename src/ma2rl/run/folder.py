@@ -115,7 +115,8 @@ class RunFolder:
         ]:
             raise InputError(
                 f"{self.path} holds a run with other settings: {'; '.join(conflicts)}. "
-                "Only steps may change, upwards. Choose another --out for a new run."
+                "Only steps, upwards, and settings of the machine may change. "
+                "Choose another --out for a new run."
             )
         resumable = self.holds(CHECKPOINT_FILE) or not self.holds(POLICY_FILE)
         if not (resumable or self.is_finished(settings)):

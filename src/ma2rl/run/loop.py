@@ -132,6 +132,8 @@ class Cohort:
 
     def _first_state(self, source: Policy | None) -> TrainState:
         states, value = [], self._job.settings.learn.initial_value
+        if source and value:
+            self._watcher.note("initial_value has no effect: a fine-tune keeps its critic.")
         for each in self._recorders:
             policy = source or Policy.untrained(self._job.blueprint, each.settings.run.seed, value)
             state = self._trainer.initial_state(policy)
