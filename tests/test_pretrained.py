@@ -1,5 +1,6 @@
 """The shipped policies do what their cards say."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -25,6 +26,13 @@ def test_a_policy_is_small_and_has_its_studys_architecture(name):
     assert (PRETRAINED_FOLDER / f"{name}.safetensors").stat().st_size < 10**6
     blueprint, last = ma2rl.load(f"pretrained:{name}").blueprint, study(name)[-1]
     assert (blueprint.algo, blueprint.model) == (last.algo, last.settings.model)
+
+
+@pytest.mark.parametrize(("name", "digest"), [("spread", "3661c7e4e390"), ("smax", "e32a769c1656")])
+def test_a_name_keeps_its_weights(name, digest):
+    """Users' runs and studies refer to it. A better policy needs a new name."""
+    content = (PRETRAINED_FOLDER / f"{name}.safetensors").read_bytes()
+    assert hashlib.sha256(content).hexdigest().startswith(digest)
 
 
 def test_spread_beats_the_greedy_script_by_an_eighth_on_a_size_that_it_never_saw(capsys):
