@@ -126,6 +126,7 @@ class Painter:
                     _draw_interval(right, row, pool.improvements[leader, algo], self._looks[algo])
             scaled = "scaled " if example.metric == "return" else ""
             left.set_xlabel(f"IQM of {scaled}{example.measure}")
+            left.locator_params(axis="x", nbins=5)  # Close scores have long labels.
             left.set_yticks(range(len(pool.scores)), list(pool.scores), fontsize=8)
             left.set_ylim(len(pool.scores) - 0.5, -0.5)
             right.axvline(0.5, **GUIDE)
