@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import TINY, command, metrics, train
+from helpers import TINY, command, metrics, python, train
 
 import ma2rl
 from ma2rl.algorithms import find_algorithm
@@ -296,3 +296,15 @@ def test_a_flat_policy_refuses_another_team_and_says_why(tmp_path):
     out = train(tmp_path, tasks=task, steps=32, in_process=True, **TINY)
     with pytest.raises(ma2rl.InputError, match="flat"):
         ma2rl.evaluate(out, "gym:lbforaging:Foraging-8x8-3p-2f-coop-v3", in_process=True)
+
+
+def test_loading_jaxmarl_prints_nothing_and_keeps_the_hosts_streams():
+    pytest.importorskip("jaxmarl")
+    code = """
+import io, sys
+from ma2rl.envs import make_env
+sys.stderr = notebook = io.StringIO()
+make_env("jaxmarl:MPE_simple_v3")
+print(sys.stderr is notebook)
+"""
+    assert python(code) == "True\n"

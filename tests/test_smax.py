@@ -1,15 +1,19 @@
-"""SMAX against JaxMARL's own observations, masks and scenarios."""
+"""SMAX against JaxMARL's own battles, observations, masks and scenarios."""
+
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close, python
+from helpers import assert_trees_close
 
+from ma2rl.backend.runtime import as_key, jit
 from ma2rl.core.errors import InputError
+from ma2rl.core.trees import by_name, leaf_name
 from ma2rl.envs import make_env
 from ma2rl.envs.tasks.smax import LAYOUT, UNITS, parse_line_up
 
-pytest.importorskip("jaxmarl")
+jaxmarl = pytest.importorskip("jaxmarl.environments.smax")
 
 KEY = jax.random.key(0)
 # Uneven, and with every type of unit.
@@ -18,19 +22,33 @@ ALLIES, ENEMIES = 4, 3
 STOP = LAYOUT.own_actions.index("stop")
 
 
+def original(name, **options):
+    allies, enemies, redrawn = parse_line_up(name)
+    types = jax.numpy.array(allies + enemies, np.uint8)
+    scenario = jaxmarl.Scenario(types, len(allies), len(enemies), redrawn, redrawn)
+    return jaxmarl.HeuristicEnemySMAX(scenario=scenario, **options)
+
+
+def in_jaxmarls_classes(state, game):
+    template, leaves = jax.eval_shape(game.reset, KEY)[1], by_name(state)
+    assert by_name(template).keys() == leaves.keys()
+    return jax.tree.map_with_path(lambda path, _: leaves[leaf_name(path)], template)
+
+
 class Battle:
     """One task, compiled once for all the tests."""
 
     def __init__(self):
         self.env = env = make_env(f"smax:{LINE_UP}")
-        self.reset, self.step, self.observe = map(jax.jit, (env.reset, env.step, env.observe))
+        self.reset, self.step, self.observe = map(jit, (env.reset, env.step, env.observe))
+        self.game = original(LINE_UP)
         self.start = jax.device_get(self.reset(KEY))
 
     def advance(self, state, actions):
         return jax.device_get(self.step(KEY, state, np.asarray(actions, np.int32)))
 
     def arranged(self, **fields):
-        return self.start.replace(state=self.start.state.replace(**fields))
+        return replace(self.start, state=replace(self.start.state, **fields))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +70,7 @@ def history(battle):
 
 
 def along(history, function):
-    return jax.device_get(jax.jit(jax.vmap(function))(history))
+    return jax.device_get(jit(jax.vmap(function))(history))
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +82,52 @@ def columns(entities, *names):
     return np.asarray(entities)[..., list(LAYOUT.columns(names))]
 
 
+def assert_same_battles(ours, theirs):
+    """But for where a dead enemy would walk, which nothing reads."""
+    living = theirs.state.unit_alive[..., None]
+    ours, theirs = by_name(ours), by_name(theirs)
+    for name, expected in theirs.items():
+        counts = living if name.endswith("movement_actions") else True
+        assert ours[name].dtype == expected.dtype
+        np.testing.assert_allclose(counts * ours[name], counts * expected, atol=2e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("name", [LINE_UP, "smacv2_6_units"])
+def test_a_key_gives_the_same_start_and_the_same_steps_as_in_jaxmarl(name):
+    env, game = make_env(f"smax:{name},time_limit=20"), original(name, max_steps=20)
+    rng, battles = np.random.default_rng(0), 48
+
+    def keys():
+        return as_key(rng.integers(2**32, size=(battles, 2), dtype=np.uint32))
+
+    def their_step(key, state, actions):
+        _, state, rewards, *_ = game.step_env(
+            key, state, dict(zip(game.agents, actions, strict=True))
+        )
+        return state, rewards["ally_0"]
+
+    step, their_step, observe = (jit(jax.vmap(f)) for f in (env.step, their_step, env.observe))
+    first = keys()
+    state = along(first, env.reset)
+    assert_same_battles(state, along(first, lambda key: game.reset(key)[1]))
+    outcomes = []
+    for _ in range(24):
+        # Mostly attacks, some of them out of reach, and enough walking to meet a wall
+        legal = np.asarray(observe(first, state).action_mask)
+        taste = np.where(np.arange(legal.shape[-1]) > STOP, 3 * legal + 0.7, 1)
+        actions, key = np.argmax(taste * rng.random(legal.shape), -1).astype(np.int32), keys()
+        expected, reward = their_step(key, in_jaxmarls_classes(state, game), actions)
+        state, outcome = jax.device_get(step(key, state, actions))
+        assert_same_battles(state, jax.device_get(expected))
+        assert_trees_close(outcome.reward, reward, 1e-5)
+        outcomes.append(outcome)
+    for flag in ("terminated", "truncated", *["won"] * (name == LINE_UP)):
+        assert any(getattr(outcome, flag).any() for outcome in outcomes)
+
+
 def test_visible_rows_agree_with_jaxmarl(battle, history, ours):
-    game = battle.env.game
-    by_agent = along(history, game.get_obs)
+    game = battle.game
+    by_agent = along(in_jaxmarls_classes(history, game), game.get_obs)
     theirs = np.stack([by_agent[agent] for agent in game.agents], axis=1)
     own, others = theirs[..., -10:], theirs[..., :-10].reshape(len(theirs), ALLIES, -1, 13)
     rows = ours.masked().entities
@@ -90,8 +151,8 @@ def test_visible_rows_agree_with_jaxmarl(battle, history, ours):
 
 
 def test_legal_actions_agree_with_jaxmarl(battle, history, ours):
-    by_agent = along(history, battle.env.game.get_avail_actions)
-    theirs = np.stack([by_agent[agent] for agent in battle.env.game.agents], axis=1)
+    by_agent = along(in_jaxmarls_classes(history, battle.game), battle.game.get_avail_actions)
+    theirs = np.stack([by_agent[agent] for agent in battle.game.agents], axis=1)
     np.testing.assert_array_equal(ours.action_mask, theirs)
     assert theirs[..., 5:].any()
 
@@ -120,8 +181,6 @@ def test_short_sight_hides_rows_and_withdraws_attacks_on_them(history, ours):
     attacks = ours.action_mask[..., 5:]
     np.testing.assert_array_equal(short.action_mask[..., 5:], attacks & near[..., ALLIES:])
     assert (attacks & ~near[..., ALLIES:]).any()
-    # The enemy keeps the game's own ranges.
-    assert env.game.unit_type_sight_ranges.tolist() == [9, 10, 10, 9, 8, 9]
 
 
 @pytest.mark.parametrize("target", range(ENEMIES))
@@ -177,12 +236,6 @@ def test_a_standoff_lasts_101_steps(battle):
     assert steps == 101
 
 
-def test_the_time_limit_is_jaxmarls_own(battle):
-    game = make_env(f"smax:{LINE_UP},time_limit=7").game
-    over = [game.is_terminal(battle.arranged(step=np.int32(step))) for step in (6, 7)]
-    assert over == [False, True]
-
-
 def test_line_ups_agree_with_every_scenario_of_jaxmarl():
     from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 
@@ -202,14 +255,3 @@ def test_zg_is_a_zergling_and_z_a_zealot():
 def test_bad_line_ups_are_refused(name):
     with pytest.raises(InputError, match=r"line-up|A team has"):
         parse_line_up(name)
-
-
-def test_loading_jaxmarl_prints_nothing_and_keeps_the_hosts_streams():
-    code = """
-import io, sys
-from ma2rl.envs import make_env
-sys.stderr = notebook = io.StringIO()
-make_env("smax:3m")
-print(sys.stderr is notebook)
-"""
-    assert python(code) == "True\n"

@@ -1,17 +1,16 @@
 """SMAX: JaxMARL's battles against its scripted enemy, with its standard rules."""
 
-import io
 import re
-from typing import Any
+from dataclasses import replace
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ma2rl.core.errors import InputError, import_extra
+from ma2rl.core.errors import InputError
 from ma2rl.core.types import Geometry, Layout, Observation, Outcome, Size
-from ma2rl.core.user_code import printing_to
 from ma2rl.envs.base import (
     Env,
     Family,
@@ -20,6 +19,8 @@ from ma2rl.envs.base import (
     check_time_limit,
     own_row_first,
 )
+from ma2rl.envs.tasks.smax import rules, starts
+from ma2rl.envs.tasks.smax.enemy import Intent, enemy_actions
 
 # SMAC's letters, in the order of SMAX's type ids. SMAC has no letter for a marauder.
 UNITS = {
@@ -30,7 +31,6 @@ UNITS = {
     "zg": "zergling",
     "h": "hydralisk",
 }
-STOP = 4
 OFFSET_SCALE = 1 / 4
 POSITION_SCALE = 1 / 16
 
@@ -47,7 +47,12 @@ LAYOUT = Layout(
 )
 
 
-class Smax(Env[Any]):
+class Battle(eqx.Module):
+    state: rules.Units
+    enemy_policy_state: Intent
+
+
+class Smax(Env[Battle]):
     """Rows are the agent, its allies, then the enemies, which are the targets.
 
     A dead unit is a hidden row of zeros. `x` and `y` count from the centre of the map.
@@ -58,33 +63,32 @@ class Smax(Env[Any]):
 
     def __init__(self, name: str, sight: float = 1.0, time_limit: int = 100) -> None:
         self.sight = check_option("sight", sight, 0, 100)
-        allies, enemies, redrawn = parse_line_up(name)
+        self.time_limit = check_time_limit(time_limit)
+        allies, enemies, self.redrawn = parse_line_up(name)
         self.size = Size(len(allies), len(allies) + len(enemies), len(enemies))
-        with printing_to(io.StringIO()):  # JaxMARL prints as it loads.
-            smax = import_extra("jaxmarl.environments.smax", extra="smax", needed_for="SMAX")
-        types = jnp.asarray(np.array(allies + enemies, np.uint8))
-        scenario = smax.Scenario(types, len(allies), len(enemies), redrawn, redrawn)
-        # JaxMARL reads its clock before it advances it, so a standoff lasts one step longer.
-        max_steps = check_time_limit(time_limit)
-        self.game = smax.HeuristicEnemySMAX(scenario=scenario, max_steps=max_steps)
+        self.types, self.resets_rarely = (*allies, *enemies), self.redrawn
 
-    def reset(self, key: PRNGKeyArray) -> Any:
-        return self.game.reset(key)[1]
+    def reset(self, key: PRNGKeyArray) -> Battle:
+        (allies, _, enemies), key = self.size, jax.random.split(key)[1]
+        if self.redrawn:
+            units = rules.deployed(*starts.redrawn(key, allies), allies)
+        else:
+            units = rules.deployed(starts.face_to_face(key, allies, enemies), self.types, allies)
+        return Battle(units, Intent.blank(enemies))
 
-    def observe(self, key: PRNGKeyArray, state: Any) -> Observation:
-        agents, rows, targets = self.size
-        units, game = state.state, self.game
+    def observe(self, key: PRNGKeyArray, state: Battle) -> Observation:
+        (agents, rows, targets), units = self.size, state.state
         types, alive = units.unit_types, units.unit_alive[:agents]
         order = own_row_first(agents, rows)
         own = (np.arange(rows) == 0)[:, None]
 
         offsets = units.unit_positions[order] - units.unit_positions[:agents, None]
         distances = jnp.linalg.norm(offsets, axis=-1)
-        centred = units.unit_positions[:agents] - np.array([game.map_width, game.map_height]) / 2
-        cooldown = units.unit_weapon_cooldowns / game.unit_type_weapon_cooldowns[types]
+        centred = units.unit_positions[:agents] - starts.CENTRE
+        cooldown = units.unit_weapon_cooldowns / units.stat(rules.COOLDOWN)
         condition = jnp.column_stack(
             [
-                units.unit_health / game.unit_type_health[types],
+                units.unit_health / units.stat(rules.HEALTH),
                 jnp.clip(cooldown, 0, 1),
                 jax.nn.one_hot(types, len(UNITS)),
             ]
@@ -103,11 +107,10 @@ class Smax(Env[Any]):
         )
 
         living = units.unit_alive[order] & alive[:, None]
-        # A mask of our own: changing the game's sight ranges would blind the enemy too.
-        sight = self.sight * game.unit_type_sight_ranges[types[:agents], None]
+        sight = self.sight * units.stat(rules.SIGHT)[:agents, None]  # The enemy keeps its own.
         visible = living & ((distances < sight) | own.T)
-        in_range = distances < game.unit_type_attack_ranges[types[:agents], None]
-        moves = alive[:, None] | (np.arange(len(LAYOUT.own_actions)) == STOP)
+        in_range = distances < units.stat(rules.REACH)[:agents, None]
+        moves = alive[:, None] | (np.arange(len(LAYOUT.own_actions)) == rules.STOP)
         return Observation.of_team(
             jnp.where(living[..., None], entities, 0.0),
             visible,
@@ -117,25 +120,24 @@ class Smax(Env[Any]):
         )
 
     def step(
-        self, key: PRNGKeyArray, state: Any, actions: Int[Array, " agent"]
-    ) -> tuple[Any, Outcome]:
-        # Unlike `step`, `step_env` does not reset, so the final state is kept.
-        named = dict(zip(self.game.agents, actions, strict=True))
-        _, state, rewards, dones, _ = self.game.step_env(key, state, named)
-        allies_left = state.state.unit_alive[: self.size.agents].any()
-        enemies_left = state.state.unit_alive[self.size.agents :].any()
-        return state, Outcome(
-            reward=rewards[self.game.agents[0]],
-            terminated=~(allies_left & enemies_left),
-            truncated=dones["__all__"] & allies_left & enemies_left,
-            won=allies_left & ~enemies_left,
-        )
+        self, key: PRNGKeyArray, state: Battle, actions: Int[Array, " agent"]
+    ) -> tuple[Battle, Outcome]:
+        agents, before = self.size.agents, state.state
+        key, enemy_key = jax.random.split(key)
+        theirs, intent = enemy_actions(enemy_key, before, state.enemy_policy_state)
+        after = rules.fought(key, before, jnp.concatenate([actions, theirs]), agents)
 
-    def enemy_targets(self, state: Any) -> Int[Array, " target"]:
+        allies_left, enemies_left = after.unit_alive[:agents].any(), after.unit_alive[agents:].any()
+        wounds = (before.unit_health - after.unit_health) / after.stat(rules.HEALTH)
+        won, goes_on = allies_left & ~enemies_left, allies_left & enemies_left
+        # JaxMARL reads its clock before it advances it, so a standoff lasts one step longer.
+        truncated = goes_on & (before.step >= self.time_limit)
+        outcome = Outcome(wounds[agents:].mean() + won, ~goes_on, truncated, won)
+        return Battle(replace(after, done=outcome.done), intent), outcome
+
+    def enemy_targets(self, state: Battle) -> Int[Array, " target"]:
         agents = self.size.agents
-        attacks = state.state.prev_attack_actions[agents:] - len(LAYOUT.own_actions)
-        # The enemy numbers our team from its last member.
-        return jnp.where(attacks >= 0, agents - 1 - attacks, -1)
+        return rules.victims(state.state.prev_attack_actions, agents)[agents:]
 
 
 def parse_line_up(name: str) -> tuple[list[int], list[int], bool]:
@@ -165,7 +167,7 @@ FAMILY = Family(
     "smax",
     Smax,
     examples={
-        "smax:2s3z": "2 stalkers and 3 zealots on each side (needs the smax extra)",
+        "smax:2s3z": "2 stalkers and 3 zealots on each side",
         "smax:7m_vs_9m": "any line-up of " + ", ".join(f"{k} {v}" for k, v in UNITS.items()),
         "smax:smacv2_5_units": "5 a side, with types and places redrawn each episode",
         "smax:2s3z,sight=0.6": "the learners' sight range times 0.6",
