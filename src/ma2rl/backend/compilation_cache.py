@@ -35,12 +35,12 @@ class _Healer:
 
     def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
         unreadable = UNREADABLE_ENTRY.match(str(message))
-        if not (unreadable and _forget(program=unreadable[1])):
+        if not (unreadable and forget(program=unreadable[1])):
             self.show(message, *details, **more)
 
 
-def _forget(program: str) -> bool:
-    """Delete all entries of that name, since the warning does not say which. True if any went."""
+def forget(program: str) -> bool:
+    """Delete all entries of that name. True if any went."""
     folder = Path(jax.config.values["jax_compilation_cache_dir"])
     with contextlib.suppress(OSError):
         entries = list(folder.glob(f"{glob.escape(program)}-*-cache"))

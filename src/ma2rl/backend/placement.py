@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ma2rl.backend import runtime
+from ma2rl.backend.programs import Program
 from ma2rl.core.trees import take
 
 ENV_AXIS = "env"
@@ -25,36 +25,40 @@ class Placement:
     devices: int
     seeds: int
 
-    def program(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    def program(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Program:
         """Jit `function`, which is written for one seed and one device's environments.
 
         Its arguments and results gain a leading seed axis. `inputs` and `outputs` say how each
         is split, with the constants above.
         """
-        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), (ENV_AXIS,))
 
+        def shardings(specs: Any) -> Any:
+            return jax.tree.map(
+                lambda spec: NamedSharding(self._mesh, PartitionSpec(None, *spec)), specs
+            )
+
+        placed = partial(self._placed, function, inputs, outputs)
+        return Program(placed, in_shardings=shardings(inputs), out_shardings=shardings(outputs))
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh(np.array(jax.local_devices()[: self.devices]), (ENV_AXIS,))
+
+    def _placed(self, function: Callable[..., Any], inputs: Any, outputs: Any, *given: Any) -> Any:
         def on_device(*arguments: Any) -> Any:
             return _hollowed(function(*_refilled(arguments)), outputs, lambda n: n * self.devices)
 
         mapped = jax.shard_map(
-            on_device, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+            on_device, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
         def one_seed(*arguments: Any) -> Any:
             return _refilled(mapped(*_hollowed(arguments, inputs, lambda n: n // self.devices)))
 
-        def all_seeds(*arguments: Any) -> Any:
-            if self.seeds > 1:
-                return jax.vmap(one_seed)(*arguments)
-            # Mapping over one seed would turn every plain matrix product into a batched one.
-            return take(one_seed(*jax.tree.map(lambda leaf: leaf.squeeze(0), arguments)), None)
-
-        def shardings(specs: Any) -> Any:
-            return jax.tree.map(lambda spec: NamedSharding(mesh, PartitionSpec(None, *spec)), specs)
-
-        return runtime.jit(
-            all_seeds, in_shardings=shardings(inputs), out_shardings=shardings(outputs)
-        )
+        if self.seeds > 1:
+            return jax.vmap(one_seed)(*given)
+        # Mapping over one seed would turn every plain matrix product into a batched one.
+        return take(one_seed(*jax.tree.map(lambda leaf: leaf.squeeze(0), given)), None)
 
 
 @jax.tree_util.register_static

@@ -15,6 +15,7 @@ import proclimits
 from jaxtyping import UInt32
 
 from ma2rl.backend import compilation_cache
+from ma2rl.core.own_code import switch
 
 REWRITES_VARIABLE = "MA2RL_CPU_REWRITES"
 # Given to each program, so they touch no global state.
@@ -57,8 +58,7 @@ def prepare() -> None:
 
 def rewrites_wanted() -> bool:
     """Both `kernels` and the compiler options lean on JAX's insides, so they have an off switch."""
-    switched_off = os.environ.get(REWRITES_VARIABLE, "").strip().lower() in ("0", "false", "off")
-    return jax.default_backend() == "cpu" and not switched_off
+    return jax.default_backend() == "cpu" and switch(REWRITES_VARIABLE, default=True)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -3,23 +3,26 @@
 Each command imports JAX only once it runs, which keeps `--help` quick.
 """
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
 
+from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.training.signals import reliable_interrupt
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    own_code.set_alone(arguments is None)
+    atexit.register(gc.freeze)  # Or Python's exit walks all of JAX's objects, several times.
+    # Importing and tracing make many objects and little garbage, so collect less often.
+    gc.set_threshold(100_000)
     try:
         with reliable_interrupt():
             from ma2rl.cli.commands import parse  # Here, since Ctrl-C may come as it loads.
 
-            command = parse(sys.argv[1:] if arguments is None else arguments)
-            # Importing and tracing make many objects and little garbage, so collect less often.
-            gc.set_threshold(100_000)
-            command.run()
+            parse(sys.argv[1:] if arguments is None else arguments).run()
     except (InputError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -50,15 +50,17 @@ class Eval:
             raise InputError("Name a task to play, as in --tasks spread:3. See `ma2rl tasks`.")
 
         from ma2rl.backend import runtime
-        from ma2rl.training.inference import measure_inference
         from ma2rl.training.scoring import score
 
         runtime.prepare()
         how: Any = {"episodes": episodes, "seed": seed, "sample": self.sample, "run": run}
         with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
             self.plug_in.find()
-            # First, so that a task without positions is refused at once.
-            inferences = measure_inference(self.policy, self.tasks, **how) if self.inference else []
+            inferences = []
+            if self.inference:  # First, so that a task without positions is refused at once.
+                from ma2rl.training.inference import measure_inference  # SciPy loads slowly.
+
+                inferences = measure_inference(self.policy, self.tasks, **how)
             scores = score(self.policy, self.tasks, reward=self.reward, warn=_warn, **how)
         if self.json:
             results = [asdict(each) for each in scores]

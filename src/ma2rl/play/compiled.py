@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +15,7 @@ from ma2rl.backend import runtime
 from ma2rl.backend.branching import rarely
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
+from ma2rl.backend.programs import Program
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Player
 from ma2rl.core.spaces import decode
@@ -96,7 +97,7 @@ def first_slot(env: Env[Any], player: Player, key: PRNGKeyArray) -> Slot:
 class CompiledCollector(Collector):
     def __init__(self, env: Env[Any], horizon: int, placement: Placement) -> None:
         self._env = env
-        self._program = placement.program(
+        self._program: Any = placement.program(
             functools.partial(collect, env, horizon),
             inputs=(SHARED, BY_ENV, BY_ENV, BY_ENV),
             outputs=(BY_ENV, BY_TIME_AND_ENV),
@@ -127,24 +128,11 @@ class CompiledSource(Source):
     """It compiles once, however often a player's weights change."""
 
     def __init__(self, env: Env[Any]) -> None:
-        def start(player: Player, key: UInt32[Array, " 2"]) -> tuple[Slot, PRNGKeyArray]:
-            chain, reset_key = jax.random.split(runtime.as_key(key))
-            return first_slot(env, player, reset_key), chain
-
-        def stretch(length: int, keep: Callable[[Step], Any]) -> Any:
-            def program(player: Player, slots: Slot, chains: PRNGKeyArray) -> Any:
-                chains, keys = jax.vmap(functools.partial(_unwound, length), out_axes=(0, 1))(
-                    chains
-                )
-                slots, steps = play(env, player, slots, keys)
-                return (slots, chains), (steps.kept.outcome.done, keep(steps))
-
-            return runtime.jit(program)
-
         self._env = env
-        self._start = runtime.jit(jax.vmap(start, in_axes=(None, 0)))
-        self._outcomes = stretch(STRETCH, lambda s: (s.kept.observation.alive, s.kept.outcome))
-        self._whole_step = stretch(1, lambda steps: steps)
+        self._start, self._outcomes, self._whole_step = (
+            Program(functools.partial(function, env))
+            for function in (_start, _outcomes, _whole_step)
+        )
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
         agents, rows, _ = self._env.size
@@ -165,7 +153,7 @@ class CompiledSource(Source):
         """Nothing runs outside compiled code."""
 
     def _to_the_end(
-        self, program: Any, player: Player, keys: np.ndarray
+        self, program: Program, player: Player, keys: np.ndarray
     ) -> Iterator[tuple[Bool[np.ndarray, "time env"], Any]]:
         """Stretches of steps, each with whether its episodes were still running."""
         player = jax.device_put(player)
@@ -173,11 +161,40 @@ class CompiledSource(Source):
         while not ended.all():
             if steps >= base.MAX_EPISODE_STEPS:
                 raise never_ended(f"the {self._env.layout.family} task")
-            state, answer = program(player, *state)
+            state, *answer = program(player, state)
             done, kept = jax.device_get(answer)
             ends = np.logical_or.accumulate(np.vstack([ended, done]))
             yield ~ends[:-1], kept
             ended, steps = ends[-1], steps + len(done)
+
+
+Underway = tuple[Slot, PRNGKeyArray]
+"""Each episode's slot, and the key from which its later ones are split."""
+
+
+def _start(env: Env[Any], player: Player, keys: UInt32[Array, "env 2"]) -> Underway:
+    def start(key: Array) -> Underway:
+        chain, reset_key = jax.random.split(runtime.as_key(key))
+        return first_slot(env, player, reset_key), chain
+
+    return jax.vmap(start)(keys)
+
+
+def _stretch(env: Env[Any], player: Player, state: Underway, length: int) -> tuple[Underway, Step]:
+    slots, chains = state
+    chains, keys = jax.vmap(functools.partial(_unwound, length), out_axes=(0, 1))(chains)
+    slots, steps = play(env, player, slots, keys)
+    return (slots, chains), steps
+
+
+def _outcomes(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Any]:
+    state, steps = _stretch(env, player, state, STRETCH)
+    return state, steps.kept.outcome.done, (steps.kept.observation.alive, steps.kept.outcome)
+
+
+def _whole_step(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Step]:
+    state, steps = _stretch(env, player, state, 1)
+    return state, steps.kept.outcome.done, steps
 
 
 def _unwound(length: int, chain: PRNGKeyArray) -> tuple[PRNGKeyArray, Keys]:

@@ -87,7 +87,7 @@ class HostedCollector(Collector):
         self._size, self._started = fleet.envs[task].size, False
         move = _all_move(self._size)
         # A step is too little work to share among devices.
-        self._program = Placement(1, seeds).program(
+        self._program: Any = Placement(1, seeds).program(
             lambda *inputs: (*move(*inputs, None)[:2], None), inputs=SHARED, outputs=SHARED
         )
 

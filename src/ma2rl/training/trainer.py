@@ -66,7 +66,7 @@ class Trainer:
         )
         self.saves_simulators = not self._fleet.envs
         self._episodes_lost = not self.saves_simulators
-        self._update = placement.program(
+        self._update: Any = placement.program(
             functools.partial(update, self._groups, recipe),
             inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, SHARED, BY_ENV, BY_ENV),
             outputs=(SHARED, BY_ENV, SHARED),

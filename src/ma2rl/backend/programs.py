@@ -1,0 +1,153 @@
+"""Compiled programs, stored under all that went into them, so a later run need not trace them.
+
+JAX's own cache goes by a program's text, and to write that text takes most of a warm start.
+"""
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import pickle
+import sys
+import tempfile
+import types
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled, Lowered
+from jaxlib import xla_client
+
+from ma2rl.backend import compilation_cache, runtime
+from ma2rl.core import own_code
+
+FOLDER = "programs"
+MAX_STORED = 500
+# Besides ours and Python's, the only code that a stored program may be made of.
+LIBRARIES = ("jax", "jaxlib", "equinox", "optax", "numpy")
+DIGEST_BYTES = 32
+
+
+class Program:
+    """`function`, jitted. It is stored if it is a partial of our own functions and values."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._function, self._options = function, options
+        self._compiled: dict[Any, Compiled] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if (signature := _signature(arguments)) not in self._compiled:
+            self._compiled[signature] = self.lower(*arguments).compile()
+        return self._compiled[signature](*arguments)
+
+    def lower(self, *arguments: Any) -> "Lowered | _Found | _Wanted":
+        """As in JAX, the result has `out_info`, and a `compile` that may run in another thread."""
+        path = _place(self._function, repr(self._options), _signature(arguments))
+        if path is None:
+            lowered: Lowered = runtime.jit(self._function, **self._options).lower(*arguments)
+            return lowered
+        if found := _load(path, arguments):
+            return _Found(found)
+        # What comes out of JAX's cache cannot be stored again, and a new name is not in there.
+        renamed: Any = functools.partial(self._function)
+        renamed.__name__ = name = f"stored_{uuid.uuid4().hex}"
+        return _Wanted(runtime.jit(renamed, **self._options).lower(*arguments), name, path)
+
+
+@dataclass(frozen=True)
+class _Found:
+    compiled: Compiled
+
+    @property
+    def out_info(self) -> Any:
+        return self.compiled.out_info
+
+    def compile(self) -> Compiled:
+        return self.compiled
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    lowered: Lowered
+    name: str
+    path: Path
+
+    @property
+    def out_info(self) -> Any:
+        return self.lowered.out_info
+
+    def compile(self) -> Compiled:
+        compiled = self.lowered.compile()
+        compilation_cache.forget(f"jit_{self.name}")
+        with contextlib.suppress(Exception):  # A full disk costs the next run only time.
+            _store(self.path, compiled)
+        return compiled
+
+
+def _signature(arguments: Any) -> Any:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, tuple((jax.numpy.shape(x), str(jax.numpy.result_type(x))) for x in leaves)
+
+
+class _Describer(pickle.Pickler):
+    """Pickle names code and does not hold it, so it refuses any whose version is not in the key."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, type | types.FunctionType):
+            package = thing.__module__.partition(".")[0]
+            if package not in ("ma2rl", *LIBRARIES, *sys.stdlib_module_names):
+                raise pickle.PicklingError(f"{package} may change.")
+        return NotImplemented
+
+
+def _place(*description: Any) -> Path | None:
+    """None for a program that cannot be told from every other."""
+    config = dict(jax.config.values)
+    cache = config.pop("jax_compilation_cache_dir")
+    if not cache or "://" in cache or not config["jax_enable_compilation_cache"]:
+        return None
+    with contextlib.suppress(Exception):  # Any object may refuse to be pickled, in its own way.
+        if code := own_code.fingerprint():
+            key, devices = io.BytesIO(), jax.local_devices()
+            versions = sys.version, *map(version, LIBRARIES), devices[0].client.platform_version
+            machine = xla_client.get_topology_for_devices(devices[:1]).fingerprint()
+            options = repr(config), os.environ.get("XLA_FLAGS"), runtime.rewrites_wanted()
+            describer = _Describer(key)
+            describer.fast = True  # Equal values give equal bytes, even if they are one object.
+            describer.dump((code, versions, machine, options, description))
+            return Path(cache, FOLDER, hashlib.sha256(key.getvalue()).hexdigest())
+    return None
+
+
+def _load(path: Path, arguments: tuple[Any, ...]) -> Compiled | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
+    if digest != hashlib.sha256(content).digest():
+        return None
+    executable, devices, results = pickle.loads(content)
+    trees = map(jax.tree.structure, ((arguments, {}), results))
+    return deserialize_and_load(executable, *trees, execution_devices=jax.local_devices()[:devices])
+
+
+def _store(path: Path, compiled: Compiled) -> None:
+    if not own_code.fingerprint():  # A file was edited while the program was traced.
+        return
+    devices = compiled.runtime_executable().local_devices()  # type: ignore[union-attr]
+    # A tree of zeros, since the structure of an Equinox module does not survive pickling.
+    results = jax.tree.map(lambda _: 0, compiled.out_info)
+    content = pickle.dumps((serialize(compiled)[0], len(devices), results))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(hashlib.sha256(content).digest() + content)
+    Path(file.name).replace(path)
+    for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_STORED]:
+        old.unlink()
