@@ -1,3 +1,4 @@
+import os
 import signal
 
 import jax
@@ -6,6 +7,7 @@ import toys
 
 from ma2rl.algorithms import find_algorithm
 from ma2rl.backend import runtime
+from ma2rl.core.own_code import STORING_VARIABLE
 from ma2rl.envs import families, make_env
 from ma2rl.store import Blueprint, Policy, save_policy
 
@@ -14,6 +16,14 @@ jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()
 # A shell's background job ignores Ctrl-C, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests share programs, across processes too.
+os.environ[STORING_VARIABLE] = "1"
+
+
+@pytest.fixture(autouse=True)
+def patched_code_is_traced(request):
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv(STORING_VARIABLE, "0")
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ def played(request):
     network = Uniform(len(env.layout.features), actions, np.random.default_rng(0))
     actor = Actor(network, None, env.layout, sample=True)
     slots = host_zeros(jax.eval_shape(lambda: first_slot(env, actor, jax.random.key(0))), ENVS)
-    play = jit(lambda slots, keys: collect(env, HORIZON, actor, slots, keys))
+    play = jit(lambda slots, keys: collect(env, HORIZON, 1, actor, slots, keys))
     _, rollout = play(slots, key_data(0, Stream.ROLLOUT, count=ENVS))
     return env, jax.device_get(rollout)
 

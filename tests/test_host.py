@@ -15,7 +15,7 @@ from playing import HERE, evaluator
 
 import ma2rl
 from ma2rl.backend.runtime import Stream, key_data
-from ma2rl.core.settings import RunSettings
+from ma2rl.core.settings import LearnSettings, RunSettings
 from ma2rl.core.trees import stack
 from ma2rl.envs import make_env
 from ma2rl.envs.workers.fleet import Fleet
@@ -39,7 +39,7 @@ def collect_twice(run):
         for update in range(2)
     ]
     with contextlib.closing(Fleet([env], SEEDS * ENVS, run)) as fleet:
-        collector = HostedCollector(fleet, 0, SEEDS, HORIZON)
+        collector = HostedCollector(fleet, 0, SEEDS, LearnSettings(horizon=HORIZON, chunk=1))
         shapes = collector.trace(actor, None, keys[0])
         collector.compile()
         rollouts = [

@@ -16,7 +16,8 @@ from ma2rl.envs.tasks.smax import LAYOUT
 from ma2rl.objectives.base import Batch, Recipe
 from ma2rl.objectives.losses import minibatch_loss
 from ma2rl.objectives.ppo import clipped_surrogate, value_error
-from ma2rl.objectives.update import minibatch_order, to_chunks
+from ma2rl.objectives.schedule import minibatch_order
+from ma2rl.objectives.update import to_chunks
 from ma2rl.store import Blueprint
 
 KEY = jax.random.key(0)
@@ -131,7 +132,7 @@ def test_an_empty_mask_gives_finite_losses_and_gradients(networks, learn_from, m
 
 def test_chunks_are_consecutive_steps_of_one_env_and_cover_the_rollout():
     steps = np.stack(np.indices((12, 5, 2)), axis=-1)  # Each holds its own time, env and task.
-    chunks = to_chunks(steps, 4)
+    chunks = to_chunks(steps, 3)
     assert chunks.shape == (4, 15, 2, 3)
     assert (np.diff(chunks, axis=0) == [1, 0, 0]).all()
     assert (chunks[..., 2] == [0, 1]).all()

@@ -8,7 +8,7 @@ from helpers import TINY, assert_trees_close, metrics, python, train, trainer_fo
 from safetensors.numpy import load_file
 
 import ma2rl
-from ma2rl.objectives import update
+from ma2rl.backend import slices
 from ma2rl.training.config import resolve
 
 pytestmark = pytest.mark.usefixtures("with_toys")
@@ -39,16 +39,16 @@ def test_two_devices_play_the_same_episodes_and_average_their_gradients(alone, t
 
 
 def test_a_minibatch_taken_in_slices_gives_the_same_update(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr(update, "SLICE_ROWS", 64)  # Two of the eight chunks
+    monkeypatch.setattr(slices, "SLICE_ROWS", 64)  # Two of the eight chunks
     train(tmp_path, seed=7, **WHOLE)
     assert_trees_close(checkpoint(tmp_path), checkpoint(alone), 1e-4)
     assert_trees_close(learning_curves(tmp_path), learning_curves(alone), 1e-4)
 
 
-@pytest.mark.parametrize(("rows_per_chunk", "slices"), [(1, 1), (8, 1), (9, 2), (20, 3), (500, 12)])
-def test_slices_are_equal_and_as_few_as_fit(rows_per_chunk, slices, monkeypatch):
-    monkeypatch.setattr(update, "SLICE_ROWS", 100)
-    assert update.slice_count(12, rows_per_chunk) == slices
+@pytest.mark.parametrize(("rows_per_chunk", "count"), [(1, 1), (8, 1), (9, 2), (20, 3), (500, 12)])
+def test_slices_are_equal_and_as_few_as_fit(rows_per_chunk, count, monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_ROWS", 100)
+    assert slices.slice_count(12, rows_per_chunk) == count
 
 
 def test_a_seed_repeats_bit_for_bit_on_two_devices(tmp_path):

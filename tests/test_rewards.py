@@ -170,7 +170,7 @@ def learned_from(rollouts, objective, **settings):
             initial_carry(recipe, NETWORKS, GROUP, ENVS),
         )
         _, _, estimates, _ = review(recipe, NETWORKS, None, history, carry, rollout)
-        batch = make_batch(rollout, estimates)
+        batch = make_batch(rollout, estimates, chunk=1)
         _, losses = minibatch_loss(NETWORKS, merge_axes(batch, 1), jax.random.key(0), recipe, None)
         return estimates, batch, losses
 

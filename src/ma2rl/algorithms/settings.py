@@ -131,6 +131,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "truncation": "bootstrap",
     "centre_rewards": False,
     "held_noise": 0.0,
+    "squad": 0,
     "horizon": 400,
     "chunk": 10,
     "epochs": 5,

@@ -14,7 +14,7 @@ import numpy as np
 import proclimits
 from jaxtyping import UInt32
 
-from ma2rl.backend import compilation_cache
+from ma2rl.backend import compilation_cache, threefry
 from ma2rl.core.own_code import switch
 
 REWRITES_VARIABLE = "MA2RL_CPU_REWRITES"
@@ -56,9 +56,14 @@ def prepare() -> None:
     compilation_cache.enable()
 
 
+def on_cpu() -> bool:
+    """Every choice between a CPU's way and an accelerator's is made by this."""
+    return jax.default_backend() == "cpu"
+
+
 def rewrites_wanted() -> bool:
     """Both `kernels` and the compiler options lean on JAX's insides, so they have an off switch."""
-    return jax.default_backend() == "cpu" and switch(REWRITES_VARIABLE, default=True)
+    return on_cpu() and switch(REWRITES_VARIABLE, default=True)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -101,9 +106,7 @@ def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.nda
 
 
 def as_key(data: UInt32[jax.Array, "*batch 2"]) -> jax.Array:
-    # With JAX's default generator, each draw on a CPU is a loop of its own: that doubles the cost
-    # of a SMAX rollout. This one takes a key twice as long.
-    return jax.random.wrap_key_data(jnp.concatenate([data, ~data], -1), impl="threefry4x32")
+    return jax.random.wrap_key_data(jnp.concatenate([data, ~data], -1), impl=threefry.GENERATOR)
 
 
 def standard_key(key: jax.Array) -> jax.Array:

@@ -148,7 +148,7 @@ def _with_rewards_by_agent(rollout: Rollout) -> Rollout:
 
 
 def _recomputed(actor: Actor, critic: Network, rollout: Any) -> tuple[Array, tuple[Array, ...]]:
-    chunks: Any = to_chunks(rollout, CHUNK)
+    chunks: Any = to_chunks(rollout, len(rollout.outcome.done) // CHUNK)
     observation, decision = chunks.observation, chunks.decision
     seen = Seen.of(observation, None, jnp.zeros((*chunks.outcome.done.shape, CLOCK_DIALS)))
     forget = chunks.outcome.done[..., None] | ~observation.alive
@@ -164,5 +164,5 @@ def _recomputed(actor: Actor, critic: Network, rollout: Any) -> tuple[Array, tup
     return observation.alive, (acted.scores, judged.scores, ratios)
 
 
-_collect = quick_jit(functools.partial(collect, Skirmish(), SHORT["horizon"]))
+_collect = quick_jit(functools.partial(collect, Skirmish(), 2 * CHUNK, CHUNK))
 _replay = quick_jit(_recomputed)

@@ -126,6 +126,9 @@ class LearnSettings:
     chunk: int = setting(8, "Steps that gradients flow back through memory.", low=1, high=10_000)
     epochs: int = setting(3, "Passes over each rollout.", low=1, high=100)
     minibatches: int = setting(8, "Gradient steps per pass.", low=1, high=4096)
+    squad: int = setting(
+        6, "Most agents of a team that one pass of PPO learns from; 0 for all.", high=1000
+    )
     learning_rate: float = setting(
         3e-3, "Adam's rate at the start. Some baselines have their own.", high=1
     )

@@ -18,6 +18,13 @@ def over(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def assembled(kind: type[Tree], **fields: Any) -> Tree:
+    """`kind(**fields)` without Equinox's checks, which take as long as a light simulator's step."""
+    module = object.__new__(kind)
+    vars(module).update(fields)
+    return module
+
+
 def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 

@@ -216,7 +216,7 @@ class Decision(eqx.Module):
     """What a team did, with all that is needed to recompute its probability."""
 
     memory: Any
-    """From before the step."""
+    """From before the step. A rollout keeps it only for the first step of each chunk."""
     noise: Any
     action: Int[Array, "*batch agent"] | Float[Array, "*batch agent code"]
     log_probability: Float[Array, "*batch agent"]
@@ -233,3 +233,6 @@ class Rollout(eqx.Module):
 
     def reporting(self, info: dict[str, Any]) -> "Rollout":
         return dataclasses.replace(self, outcome=dataclasses.replace(self.outcome, info=info))
+
+    def remembering(self, memory: Any) -> "Rollout":
+        return dataclasses.replace(self, decision=dataclasses.replace(self.decision, memory=memory))

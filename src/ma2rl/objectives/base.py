@@ -43,7 +43,7 @@ class Batch(eqx.Module):
     observation: Observation
     decision: Decision
     critic_memory: Memory
-    """From before each step, in the form of `Objective.blank_memory`."""
+    """From before the first step, in the form of `Objective.blank_memory`."""
     clock: Float[Array, "time chunk dial"]
     done: Bool[Array, "time chunk"]
     advantage: Values
@@ -79,6 +79,8 @@ class Objective(abc.ABC):
 
     any_space: ClassVar[bool] = True
     """False if an action must be one choice."""
+    by_squads: ClassVar[bool] = False
+    """True if some of a team's agents can stand for all of them in the loss."""
 
     def exploration(self, progress: float) -> float | None:
         """The chance of a random action, if scores are values. None if they are a policy."""
@@ -117,6 +119,10 @@ class Recipe:
     @property
     def by_agent(self) -> bool:
         return self.reward == "own"
+
+    def squad_size(self, agents: int) -> int:
+        """How many agents of a team each pass learns from."""
+        return min(self.settings.squad or agents, agents) if self.objective.by_squads else agents
 
 
 def without_noise(network: Network, views: View, memory: Memory) -> tuple[Output, Memory]:

@@ -29,6 +29,8 @@ MAX_LOG_RATIO = 10.0
 
 @dataclass(frozen=True)
 class PPO(PPOSettings, Objective):
+    by_squads = True
+
     def blank_memory(self, networks: ActorCritic, rows: int) -> Memory:
         return networks.critic.blank_memory(rows)
 

@@ -37,7 +37,8 @@ def estimate_values(
         return zero_where(now.outcome.done, after), (before, value, successor_value)
 
     cut = jnp.asarray(rollout.outcome.truncated).at[-1].set(True)
-    memory, (memories, values, at_cuts) = jax.lax.scan(step, memory, (rollout, cut, dials))
+    steps = rollout.remembering(None), cut, dials
+    memory, (memories, values, at_cuts) = jax.lax.scan(step, memory, steps)
     following = jnp.where(cut[..., None], at_cuts, jnp.roll(values, -1, axis=0))
     return memory, (memories, values, following)
 

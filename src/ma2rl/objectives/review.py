@@ -1,5 +1,6 @@
 """Judging one group's rollout: the critic's values, and each step's advantage."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import max_over_devices
+from ma2rl.backend.slices import in_slices
 from ma2rl.core.network import ActorCritic, Memory
 from ma2rl.core.settings import LearnSettings
 from ma2rl.core.types import Observation, Outcome, Rollout
@@ -79,13 +81,14 @@ def review(
         clock = Clock(jnp.zeros_like(steps), jnp.full_like(longest, ENDLESS))
         dials = clock.dials(), clock.dials()
 
-    @for_cpu
     def value_of(observation: Observation, dials: Array, memory: Memory) -> tuple[Array, Memory]:
         seen = Seen.of(observation, scaling, dials)
         return recipe.objective.values(networks, seen, memory, by_agent=recipe.by_agent)
 
+    _, envs, *table = rollout.observation.visible.shape
+    valuer = in_slices(for_cpu(value_of), envs, math.prod(table))
     memory, (memories, outputs, successor_outputs) = estimate_values(
-        value_of, carry.critic_memory, replace(rollout, outcome=given), dials
+        valuer, carry.critic_memory, replace(rollout, outcome=given), dials
     )
     outcome, weight = _by_learner(given, rollout, by_agent=recipe.by_agent)
     normaliser = history.normaliser

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt32
 
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import mean_over_devices
@@ -28,12 +28,11 @@ from ma2rl.objectives.losses import minibatch_loss
 from ma2rl.objectives.normaliser import Normaliser
 from ma2rl.objectives.returns import Tally
 from ma2rl.objectives.review import Carry, Estimates, History, agent_weights, review
+from ma2rl.objectives.schedule import Share, schedule
+from ma2rl.objectives.squads import Squads, narrowed
 
 # The actor's, then the critic's.
 Rates = Float[Array, " 2"]
-
-# A CPU takes a large minibatch in slices of about this many rows, whose activations stay in cache.
-SLICE_ROWS = 2**13
 
 
 class Learner(eqx.Module):
@@ -115,7 +114,7 @@ def update(
         strict=True,
     )
     batches = [
-        _without_later_memory(to_chunks(make_batch(*each), settings.chunk))
+        to_chunks(make_batch(*each, settings.chunk), settings.horizon // settings.chunk)
         for each in zip(stacked, estimates, strict=True)
     ]
     # A device's first environment lends it a key of its own.
@@ -133,11 +132,11 @@ def update(
     return learner, next_carries, mean_over_devices(Report(metrics, tally, *signs))
 
 
-def make_batch(rollout: Rollout, estimates: Estimates) -> Batch:
+def make_batch(rollout: Rollout, estimates: Estimates, chunk: int) -> Batch:
     return Batch(
         observation=rollout.observation,
         decision=rollout.decision,
-        critic_memory=estimates.critic_memory,
+        critic_memory=take(estimates.critic_memory, slice(None, None, chunk)),
         clock=estimates.dials,
         done=rollout.outcome.done,
         advantage=estimates.standardised,
@@ -148,37 +147,13 @@ def make_batch(rollout: Rollout, estimates: Estimates) -> Batch:
     )
 
 
-def to_chunks(batch: Batch, length: int) -> Batch:
-    """Cut `time env task` into `time chunk task`, with `length` steps in a chunk."""
+def to_chunks(batch: Batch, count: int) -> Batch:
+    """Cut `time env task` into `time chunk task`, with `count` chunks from each environment."""
 
     def cut(leaf: Array) -> Array:
-        return leaf.reshape(len(leaf) // length, length, *leaf.shape[1:]).swapaxes(0, 1)
+        return leaf.reshape(count, len(leaf) // count, *leaf.shape[1:]).swapaxes(0, 1)
 
     return merge_axes(jax.tree.map(cut, batch), 1)
-
-
-def _without_later_memory(chunks: Batch) -> Batch:
-    """A loss reads only the memory that a chunk starts with, so minibatches need copy no more."""
-
-    memory, critic_memory = take((chunks.decision.memory, chunks.critic_memory), slice(1))
-    decision = dataclasses.replace(chunks.decision, memory=memory)
-    return dataclasses.replace(chunks, decision=decision, critic_memory=critic_memory)
-
-
-def minibatch_order(
-    key: PRNGKeyArray, chunks: int, settings: LearnSettings
-) -> Int[Array, "gradient_step chunk"]:
-    """Every chunk appears once in each epoch."""
-    shuffled = jnp.argsort(jax.random.bits(key, (settings.epochs, chunks)))
-    return shuffled.reshape(settings.epochs * settings.minibatches, -1)
-
-
-def slice_count(chunks: int, rows_per_chunk: int) -> int:
-    """The fewest equal slices of `chunks` that each keep to `SLICE_ROWS`, or hold one chunk."""
-    if jax.default_backend() != "cpu":
-        return 1
-    most = max(1, SLICE_ROWS // rows_per_chunk)
-    return chunks // max(size for size in range(1, most + 1) if chunks % size == 0)
 
 
 def optimise(
@@ -194,11 +169,14 @@ def optimise(
     critic, rebuild_critic = ravel_pytree(learner.networks.critic)
     task_counts = [batch.done.shape[2] for batch in batches]
 
-    def loss(networks: ActorCritic, chunks: Array, keys: PRNGKeyArray) -> tuple[Array, Metrics]:
-        parts = (merge_axes(take(batch, (slice(None), chunks)), 1) for batch in batches)
+    def loss(networks: ActorCritic, share: Share) -> tuple[Array, Metrics]:
+        parts = (
+            _part(batch, share.chunks, squads, by_agent=recipe.by_agent)
+            for batch, squads in zip(batches, share.squads, strict=True)
+        )
         results = [
             minibatch_loss(networks, part, key, recipe, learner.scaling)
-            for part, key in zip(parts, keys, strict=True)
+            for part, key in zip(parts, share.keys, strict=True)
         ]
         return jax.tree.map(
             lambda *terms: (
@@ -207,12 +185,12 @@ def optimise(
             *results,
         )
 
-    def step(state: tuple, slices: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Metrics]:
+    def step(state: tuple, slices: Share) -> tuple[tuple, Metrics]:
         weights, optimisers = state
         networks = ActorCritic(rebuild_actor(weights[0]), rebuild_critic(weights[1]))
 
-        def of_slice(inputs: tuple[Array, PRNGKeyArray]) -> tuple[Array, Metrics]:
-            gradient, metrics = for_cpu(jax.grad(loss, has_aux=True))(networks, *inputs)
+        def of_slice(share: Share) -> tuple[Array, Metrics]:
+            gradient, metrics = for_cpu(jax.grad(loss, has_aux=True))(networks, share)
             return ravel_pytree(gradient)[0], metrics
 
         gradient, metrics = jax.tree.map(lambda each: each.mean(0), jax.lax.map(of_slice, slices))
@@ -226,17 +204,18 @@ def optimise(
         )
         return (weights, optimisers), metrics
 
-    order_key, loss_key = jax.random.split(key)
-    order = minibatch_order(order_key, batches[0].done.shape[1], settings)
-    rows_per_chunk = sum(batch.observation.visible[:, 0].size for batch in batches)
-    order = order.reshape(len(order), slice_count(order.shape[1], rows_per_chunk), -1)
-    keys = jax.random.split(loss_key, (*order.shape[:2], len(batches)))
     (weights, optimisers), metrics = jax.lax.scan(
-        step, ((actor, critic), learner.optimisers), (order, keys)
+        step, ((actor, critic), learner.optimisers), schedule(recipe, batches, key)
     )
     networks = ActorCritic(rebuild_actor(weights[0]), rebuild_critic(weights[1]))
     learner = dataclasses.replace(learner, networks=networks, optimisers=optimisers)
     return learner, jax.tree.map(jnp.mean, metrics)
+
+
+def _part(batch: Batch, chunks: Array, squads: Squads | None, *, by_agent: bool) -> Batch:
+    """Those chunks of every task, under the axes `time chunk`."""
+    part = merge_axes(take(batch, (slice(None), chunks)), 1)
+    return part if squads is None else narrowed(part, merge_axes(squads, 0), by_agent=by_agent)
 
 
 def _statistics(actor: Network, rollouts: Sequence[Rollout]) -> Metrics:

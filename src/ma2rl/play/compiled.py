@@ -16,10 +16,12 @@ from ma2rl.backend.branching import rarely
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
 from ma2rl.backend.programs import Program
+from ma2rl.backend.slices import in_slices
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Player
+from ma2rl.core.settings import LearnSettings
 from ma2rl.core.spaces import decode
-from ma2rl.core.trees import host_zeros, over, take, zero_where
+from ma2rl.core.trees import host_zeros, merge_axes, over, take, zero_where
 from ma2rl.core.types import Rollout
 from ma2rl.envs import Env
 from ma2rl.play import base
@@ -65,7 +67,9 @@ def play(env: Env[Any], player: Player, slots: Slot, keys: Keys) -> tuple[Slot, 
         return Slot(state, zero_where(outcome.done, memory), ~outcome.done), step
 
     draws = over(2, lambda key: player.draw(key, env.size))(keys.player)
-    return jax.lax.scan(for_cpu(jax.vmap(advance)), slots, (keys, draws))
+    rows = env.size.agents * env.size.rows
+    advance_all = in_slices(for_cpu(jax.vmap(advance)), len(slots.running), rows)
+    return jax.lax.scan(advance_all, slots, (keys, draws))
 
 
 def _running_state(env: Env[Any], slot: Slot, key: PRNGKeyArray) -> Any:
@@ -77,17 +81,25 @@ def _running_state(env: Env[Any], slot: Slot, key: PRNGKeyArray) -> Any:
 def collect(
     env: Env[Any],
     horizon: int,
+    chunk: int,
     actor: Actor,
     slots: Slot,
     keys: UInt32[Array, "env 2"],
     held: Bool[Array, " env"] | bool = False,
 ) -> tuple[Slot, Rollout]:
+    """Of the memory, it keeps what each chunk starts with. An update recomputes the rest."""
+
+    def play_chunk(slots: Slot, keys: Keys) -> tuple[Slot, Rollout]:
+        after, steps = play(env, actor, slots, keys)
+        return after, steps.kept.remembering(take(slots.memory, None))
+
     split = jax.vmap(lambda key: jax.random.split(key, (horizon, 5)), out_axes=2)
     by_use = split(runtime.as_key(keys))
-    reset, observe, step, successor, for_actor = (by_use[:, use] for use in range(5))
-    for_actor = jnp.where(held, for_actor[:1], for_actor)
-    slots, steps = play(env, actor, slots, Keys(reset, observe, step, successor, for_actor))
-    return slots, steps.kept
+    *for_env, for_actor = (by_use[:, use] for use in range(5))
+    by_step = *for_env, jnp.where(held, for_actor[:1], for_actor)
+    by_chunk = Keys(*(each.reshape(-1, chunk, len(keys)) for each in by_step))
+    slots, chunks = jax.lax.scan(play_chunk, slots, by_chunk)
+    return slots, merge_axes(chunks, 0)
 
 
 def first_slot(env: Env[Any], player: Player, key: PRNGKeyArray) -> Slot:
@@ -95,10 +107,10 @@ def first_slot(env: Env[Any], player: Player, key: PRNGKeyArray) -> Slot:
 
 
 class CompiledCollector(Collector):
-    def __init__(self, env: Env[Any], horizon: int, placement: Placement) -> None:
+    def __init__(self, env: Env[Any], learn: LearnSettings, placement: Placement) -> None:
         self._env = env
         self._program: Any = placement.program(
-            functools.partial(collect, env, horizon),
+            functools.partial(collect, env, learn.horizon, learn.chunk),
             inputs=(SHARED, BY_ENV, BY_ENV, BY_ENV),
             outputs=(BY_ENV, BY_TIME_AND_ENV),
         )

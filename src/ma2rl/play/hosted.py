@@ -6,7 +6,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Int, UInt32
 from ma2rl.backend import runtime
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import SHARED, Placement
+from ma2rl.backend.programs import Program
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Move, Player
-from ma2rl.core.settings import RunSettings
+from ma2rl.core.settings import LearnSettings, RunSettings
 from ma2rl.core.trees import host_zeros, take, zero_where
 from ma2rl.core.types import Observation, Outcome, Rollout, Size
 from ma2rl.envs.host import HostEnv
@@ -45,8 +46,15 @@ def _move(
     return player(observation, zero_where(restarted, memory), player.draw(own, size))
 
 
-def _all_move(size: Size) -> Any:
-    return for_cpu(jax.vmap(functools.partial(_move, size), in_axes=(None, 0, 0, 0, 0, 0)))
+def _all_move(size: Size, *inputs: Any) -> Move:
+    each = jax.vmap(functools.partial(_move, size), in_axes=(None, 0, 0, 0, 0, 0))
+    move: Move = for_cpu(each)(*inputs)
+    return move
+
+
+def _unwatched_move(size: Size, *inputs: Any) -> Move:
+    decision, memory, _ = _all_move(size, *inputs, None)
+    return decision, memory, None
 
 
 class Copies:
@@ -82,13 +90,12 @@ class Copies:
 class HostedCollector(Collector):
     """It keeps its episodes between rollouts itself, since a checkpoint cannot hold a simulator."""
 
-    def __init__(self, fleet: Fleet, task: int, seeds: int, horizon: int) -> None:
-        self._fleet, self._task, self._horizon = fleet, task, horizon
+    def __init__(self, fleet: Fleet, task: int, seeds: int, learn: LearnSettings) -> None:
+        self._fleet, self._task, self._learn = fleet, task, learn
         self._size, self._started = fleet.envs[task].size, False
-        move = _all_move(self._size)
         # A step is too little work to share among devices.
         self._program: Any = Placement(1, seeds).program(
-            lambda *inputs: (*move(*inputs, None)[:2], None), inputs=SHARED, outputs=SHARED
+            functools.partial(_unwatched_move, self._size), inputs=SHARED, outputs=SHARED
         )
 
     def blank_slots(self, actor: Actor, envs: int) -> None:
@@ -102,10 +109,8 @@ class HostedCollector(Collector):
         self._program = self._program.lower(actor, observation, *rest, keys)
         records = np.zeros(keys.shape[:2], step_dtype(self._fleet.envs[self._task]))
         outcome = unpacked(Outcome, records["outcome"])
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((x.shape[0], self._horizon, *x.shape[1:]), x.dtype),
-            Rollout(observation, self._program.out_info[0], outcome, observation),
-        )
+        step = Rollout(observation, self._program.out_info[0], outcome, observation)
+        return self._joined([step] * self._learn.horizon, _stacked_shape)
 
     def compile(self) -> None:
         self._program = self._program.compile()
@@ -113,7 +118,7 @@ class HostedCollector(Collector):
     def __call__(
         self, actor: Actor, slots: None, keys: np.ndarray, held: np.ndarray
     ) -> tuple[None, Rollout]:
-        shape = (self._horizon + 1, keys.shape[1], 3)
+        shape = (self._learn.horizon + 1, keys.shape[1], 3)
         generators = [np.random.default_rng(own.ravel()) for own in keys]
         draws = np.stack([rng.integers(2**32, size=shape, dtype="u4") for rng in generators], 1)
         step_keys, episode_seeds = draws[..., :2], draws[..., 2].astype(int) % SEED_LIMIT
@@ -129,7 +134,17 @@ class HostedCollector(Collector):
         # A step lacks the numbers that none of its episodes reported.
         missing = {n: np.full(keys.shape[:2], np.nan) for each in steps for n in each.outcome.info}
         steps = [step.reporting(missing | step.outcome.info) for step in steps]
-        return None, jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *steps)
+        return None, self._joined(steps, lambda *leaves: np.stack(leaves, axis=1))
+
+    def _joined(self, steps: list[Rollout], stack: Callable[..., Any]) -> Rollout:
+        """With the memory that each chunk starts with, as a compiled task's rollout has it."""
+        starts = (step.decision.memory for step in steps[:: self._learn.chunk])
+        rollout: Rollout = jax.tree.map(stack, *(step.remembering(None) for step in steps))
+        return rollout.remembering(jax.tree.map(stack, *starts))
+
+
+def _stacked_shape(first: Any, *others: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((first.shape[0], 1 + len(others), *first.shape[1:]), first.dtype)
 
 
 class HostedSource(Source):
@@ -137,7 +152,7 @@ class HostedSource(Source):
 
     def __init__(self, env: HostEnv, run: RunSettings) -> None:
         self._env, self._run = env, run
-        self._move = runtime.jit(_all_move(env.size))
+        self._move = Program(functools.partial(_all_move, env.size))
         self._fleet: Fleet | None = None
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from ma2rl.backend.placement import Placement
-from ma2rl.core.settings import RunSettings
+from ma2rl.core.settings import LearnSettings, RunSettings
 from ma2rl.envs import AnyEnv, HostEnv
 from ma2rl.envs.workers.fleet import Fleet
 from ma2rl.play.base import Collector, Source
@@ -17,14 +17,15 @@ def open_source(env: AnyEnv, run: RunSettings) -> Source:
 
 
 def open_collectors(
-    envs: Sequence[AnyEnv], slots: int, horizon: int, placement: Placement, run: RunSettings
+    envs: Sequence[AnyEnv], learn: LearnSettings, placement: Placement, run: RunSettings
 ) -> tuple[list[Collector], Fleet]:
     """One for each task, and the fleet that the hosted ones share, which the caller closes."""
+    slots = learn.envs_per_task(len(envs))
     fleet = Fleet([env for env in envs if isinstance(env, HostEnv)], placement.seeds * slots, run)
     places = itertools.count()
     return [
-        HostedCollector(fleet, next(places), placement.seeds, horizon)
+        HostedCollector(fleet, next(places), placement.seeds, learn)
         if isinstance(env, HostEnv)
-        else CompiledCollector(env, horizon, placement)
+        else CompiledCollector(env, learn, placement)
         for env in envs
     ], fleet

@@ -17,6 +17,7 @@ IMPLIED_BY_FORMAT_1 = {
     "truncation": "bootstrap",
     "centre_rewards": False,
     "held_noise": 0.0,
+    "squad": 0,
 }
 # Nor had it these, whose defaults do what it did.
 LATER_SETTINGS = ("eval_sample", "reward", "team", "opponent")

@@ -30,7 +30,7 @@ def note_random_opponents(watcher: Watcher, job: Job) -> None:
 
 def note_idle_cores(watcher: Watcher, used: int) -> None:
     cores = runtime.usable_cores()
-    if used < cores and jax.default_backend() == "cpu":
+    if used < cores and runtime.on_cpu():
         reason = (
             "JAX's devices were fixed before training began"
             if used == jax.local_device_count()

@@ -61,9 +61,7 @@ class Trainer:
         self.devices = device_count(settings, len(envs), run.devices)
 
         placement = Placement(self.devices, len(seeds))
-        self._collectors, self._fleet = open_collectors(
-            envs, self.envs_per_task, settings.horizon, placement, run
-        )
+        self._collectors, self._fleet = open_collectors(envs, settings, placement, run)
         self.saves_simulators = not self._fleet.envs
         self._episodes_lost = not self.saves_simulators
         self._update: Any = placement.program(

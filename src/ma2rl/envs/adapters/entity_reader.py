@@ -8,6 +8,7 @@ import numpy as np
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.spaces import Space, option_count
+from ma2rl.core.trees import assembled
 from ma2rl.core.types import Geometry, Layout, Observation, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.menu import Agent
@@ -56,8 +57,16 @@ class EntityReader(Reader):
             legal[slot] = self.legal(agent, given, infos.get(agent))
             if targets:  # Padding cannot be a target.
                 legal[slot, own_options:] &= present[slot, self._targets[slot]]
-        arrays: Any = (entities, visible, present, self._targets, legal, alive)
-        return Observation(*arrays)
+        return assembled(
+            Observation,
+            entities=entities,
+            visible=visible,
+            present=present,
+            target_rows=self._targets,
+            action_mask=legal,
+            alive=alive,
+            state=None,
+        )
 
     def _table(self, agent: Agent, observations: ByAgent) -> np.ndarray | None:
         """An agent's rows, or None once a breach is noted."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation
 from ma2rl.envs.adapters.flat_view import MAX_NUMBERS, FlatView
 from ma2rl.envs.adapters.menu import Agent, named
@@ -51,9 +52,16 @@ class FlatReader(Reader):
             alive[slot], legal[slot] = True, self.legal(agent, given, infos.get(agent))
             self._fill(agent, given, rows[slot, 0, self.view.columns[agent]])
         state = self._global_state(rows) if self._with_state and len(self._state) else None
-        there, no_targets = alive[:, None], np.zeros((team, 0), np.int32)
-        arrays: Any = (rows, there, there, no_targets, legal, alive, state)
-        return Observation(*arrays)
+        return assembled(
+            Observation,
+            entities=rows,
+            visible=alive[:, None],
+            present=alive[:, None],
+            target_rows=np.zeros((team, 0), np.int32),
+            action_mask=legal,
+            alive=alive,
+            state=state,
+        )
 
     def _fill(self, agent: Agent, given: Any, cells: np.ndarray) -> None:
         if given is None:

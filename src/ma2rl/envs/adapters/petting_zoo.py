@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.envs.adapters.entity_reader import EntityReader, gives_rows
 from ma2rl.envs.adapters.flat_reader import FlatReader
@@ -86,6 +87,8 @@ class PettingZoo(Simulator):
 
     def _reward(self, agent: Agent, rewards: ByAgent) -> float:
         reward = rewards.get(agent)
+        if isinstance(reward, float) and math.isfinite(reward):
+            return reward
         with contextlib.suppress(TypeError, ValueError):
             if math.isfinite(number := float(np.asarray(reward).item())):
                 return number
@@ -112,9 +115,11 @@ def _dicts(task: str, method: str, answer: Any, names: str) -> Any:
     return answer
 
 
-def _outcome(rewards: np.ndarray, *flags: bool, info: Any = ()) -> Outcome:
-    values: Any = (rewards, *map(np.bool_, flags), dict(info))
-    return Outcome(*values)
+def _outcome(
+    reward: np.ndarray, terminated: bool, truncated: bool, won: bool, info: Any = ()
+) -> Outcome:
+    flags = {"terminated": np.bool_(terminated), "truncated": np.bool_(truncated)}
+    return assembled(Outcome, reward=reward, **flags, won=np.bool_(won), info=dict(info))
 
 
 def _numbers(infos: ByAgent) -> dict[str, float]:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ma2rl.core.errors import InputError, unknown
-from ma2rl.core.spaces import can_act
+from ma2rl.core.spaces import Space, can_act
 from ma2rl.core.types import Geometry, Layout, Observation, Outcome
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.host import Breach, HostEnv, Simulator
@@ -47,25 +47,35 @@ class Inspected:
         self.steps = 0
         with blaming(self._env.task, f"in reset(seed={seed})"), self._random.resetting(seed):
             observation = self._simulator.reset(seed)
-        self._inspect(observation, None)
+        self._pulse()
+        self._report(self._simulator.take_breaches())
+        self.inspect(observation, None)
         return observation
 
     def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
+        answer = self.step_unread(actions)
+        self.inspect(*answer)
+        return answer
+
+    def step_unread(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
+        """The caller must `inspect` the answer, unless it is `plainly_sound`."""
         self.steps += 1
-        with blaming(self._env.task, f"in step {self.steps} of an episode"), self._random.running():
-            observation, outcome = self._simulator.step(actions)
-        self._inspect(observation, outcome)
-        return observation, outcome
+        with blaming(self._env.task, f"in step {self.steps} of an episode"), self._random:
+            answer = self._simulator.step(actions)
+        self._pulse()
+        self._report(self._simulator.take_breaches())
+        return answer
 
     def close(self) -> None:
         # A simulator that has failed often fails to close too, and the first error says more.
         with contextlib.suppress(Exception):
             self._simulator.close()
 
-    def _inspect(self, observation: Observation, outcome: Outcome | None) -> None:
-        self._pulse()
-        found = (*self._simulator.take_breaches(), *self._bad_values(observation, outcome))
-        for breach in found:
+    def inspect(self, observation: Observation, outcome: Outcome | None) -> None:
+        self._report(self._bad_values(observation, outcome))
+
+    def _report(self, breaches: Iterable[Breach]) -> None:
+        for breach in breaches:
             if self._on_breach is None:
                 raise InputError(
                     f"{self._env.task} breaks the environment contract. "
@@ -91,17 +101,22 @@ class Inspected:
             yield Breach(None, f"the global state holds {_spelt(broken[0])}.", "keep it finite.")
         if outcome is not None and (outcome.terminated or outcome.truncated):
             return
-        # As lists, a small team's flags are far quicker to check.
         flags = (seen.alive, seen.visible[:, 0], can_act(self.space, seen.action_mask))
-        for agent, (alive, sees_itself, able) in enumerate(
-            zip(*(each.tolist() for each in flags), strict=True)
-        ):
+        for agent, (alive, sees_itself, able) in enumerate(zip(*flags, strict=True)):
             if alive and not sees_itself:
                 fix = "row 0 is the agent, so keep visible[0] true."
                 yield Breach(name(agent), "row 0 is not visible.", fix)
             if alive and not able:
                 fix = "always allow a living agent one action, such as waiting."
                 yield Breach(name(agent), "action_mask leaves no legal action.", fix)
+
+
+def plainly_sound(space: Space | None, seen: Observation, outcome: Outcome) -> bool:
+    """True only if `Inspected.inspect` would find nothing in any of many copies' answers."""
+    numbers = (outcome.reward, seen.entities, 0 if seen.state is None else seen.state)
+    able = seen.visible[..., 0] & can_act(space, seen.action_mask)
+    acting = seen.alive & ~outcome.done[:, None]
+    return all(np.isfinite(each).all() for each in numbers) and not (acting & ~able).any()
 
 
 def _spelt(value: Any) -> str:

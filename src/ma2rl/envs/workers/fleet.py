@@ -4,7 +4,7 @@ Gymnasium's and SuperSuit's vector environments do not fit. They start workers w
 `multiprocessing`, and expect a fixed team and one flag for each agent where we need one a team.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Int
 from ma2rl.backend import runtime
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.types import Layout, Observation, Outcome, Size
-from ma2rl.envs.checker.contract import Inspected, Pulse
+from ma2rl.envs.checker.contract import Inspected, Pulse, plainly_sound
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.workers.crew import Crew, Job, uses_workers
 
@@ -104,30 +104,36 @@ class _Share(Job):
 
     def __call__(self, pulse: Pulse, *arguments: Any) -> tuple[bytes, dict[int, Any]]:
         task, actions, seeds = arguments
-        records, reports = np.zeros(len(seeds), self._dtypes[task]), {}
+        records = np.zeros(len(seeds), self._dtypes[task])
         outcomes, successors, following = (records[name] for name in records.dtype.names)
-        for copy, seed in enumerate(seeds.tolist()):
-            if simulator := self._running.get((task, copy)):
-                observation, outcome = simulator.step(actions[copy])
-                _store(outcomes, copy, outcome)
-                _store(successors, copy, observation)
-                if not outcome.done:
-                    following[copy] = successors[copy]
-                    continue
-                reports[copy] = outcome.info
-            if seed != NO_EPISODE:
-                simulator = self._running[task, copy] = simulator or Inspected(
-                    self._envs[task], pulse
-                )
-                _store(following, copy, simulator.reset(seed))
-            elif simulator:
+        running = {c: each for c in range(len(seeds)) if (each := self._running.get((task, c)))}
+        answers = {copy: each.step_unread(actions[copy]) for copy, each in running.items()}
+        _store(successors, {copy: seen for copy, (seen, _) in answers.items()})
+        _store(outcomes, {copy: outcome for copy, (_, outcome) in answers.items()})
+        space, outcome = self._envs[task].layout.action_space, unpacked(Outcome, outcomes)
+        if not plainly_sound(space, unpacked(Observation, successors), outcome):
+            for copy, answer in answers.items():
+                running[copy].inspect(*answer)
+
+        following[:] = successors
+        ended, firsts = np.flatnonzero(outcome.done).tolist(), {}
+        for copy in sorted({*ended, *(range(len(seeds)) - running.keys())}):
+            if seeds[copy] != NO_EPISODE:
+                if copy not in running:
+                    self._running[task, copy] = Inspected(self._envs[task], pulse)
+                firsts[copy] = self._running[task, copy].reset(int(seeds[copy]))
+            elif copy in running:
                 self._running.pop((task, copy)).close()
-        return records.tobytes(), reports
+        _store(following, firsts)
+        return records.tobytes(), {copy: answers[copy][1].info for copy in ended}
 
     def close(self) -> None:
         while self._running:
             self._running.popitem()[1].close()
 
 
-def _store(records: np.ndarray, index: int, value: Observation | Outcome) -> None:
-    records[index] = tuple(getattr(value, name) for name in records.dtype.names or ())
+def _store(records: np.ndarray, values: Mapping[int, Observation | Outcome]) -> None:
+    """By copy. One assignment for each field is far quicker than one for each record."""
+    copies, fields = list(values), list(map(vars, values.values()))
+    for name in (records.dtype.names or ()) if values else ():
+        records[name][copies] = [each[name] for each in fields]

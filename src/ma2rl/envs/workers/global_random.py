@@ -25,7 +25,7 @@ GENERATORS = (
 
 
 class OwnGlobalRandom:
-    """One copy's states of the global generators, which stand in while that copy runs.
+    """One copy's states of the global generators, which stand in within a `with` block.
 
     Swapping a state costs as much as a light simulator's step. So a generator that the first reset
     leaves alone is not swapped again.
@@ -37,7 +37,7 @@ class OwnGlobalRandom:
 
     @contextlib.contextmanager
     def resetting(self, seed: int) -> Iterator[None]:
-        with self.running():
+        with self:
             for each in self._states:
                 each.seed(seed + SEED_OFFSET)
             before = {each: _fingerprint(each) for each in self._states if self._first_reset}
@@ -47,13 +47,11 @@ class OwnGlobalRandom:
             del self._states[each]
         self._first_reset = False
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
+
+    def __exit__(self, *error: object) -> None:
+        self._swap()
 
     def _swap(self) -> None:
         for each, state in self._states.items():
