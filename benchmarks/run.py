@@ -5,6 +5,7 @@ method.
 """
 
 import argparse
+import collections
 import json
 import os
 import platform
@@ -12,182 +13,202 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from watch import Timing, pinned, reaching, watch
+from products import CORES, Product
+from team_sizes import plot_team_sizes
+from watch import Timing, reaching, watch
 
 HERE = Path(__file__).parent
-MA2RL = (sys.executable, "-m", "ma2rl")
-CORES = sorted(os.sched_getaffinity(0))
 GB = 1e9
-SPREAD_GOAL = -120  # About the greedy script's return
-SMAX_GOAL = 0.9
-PARTS = ("spread", "smax", "peer", "cores", "sweep", "sizes", "tasks", "host", "onnx")
-STUDY = 'experiment = [{{name = "a", tasks = ["spread:3"], steps = "{steps}", seeds = {seeds}}}]'
+SMAX, SMAX_GOAL = "smax:2s3z", 0.9
+FURTHER_TASKS = ("smax:5m_vs_6m", "smax:3s5z")
+HOSTED = ("gym:lbforaging:Foraging-8x8-2p-2f-coop-v3", "mpe2.simple_spread_v4:parallel_env")
+TEAM_SIZES = (5, 10, 20, 50, 100, 200, 500)
+PARTS = ("spread", "smax", "peer", "tasks", "sizes", "host", "cores", "teams", "onnx")
 
 
-def show(label: str, values: Iterable[float], unit: str = "", digits: int = 0) -> float:
-    ordered = sorted(values)
-    median = statistics.median(ordered)
-    span = f" ({ordered[0]:,.{digits}f} to {ordered[-1]:,.{digits}f})" if len(ordered) > 1 else ""
-    print(f"  {label:<44}{median:>10,.{digits}f}{unit}{span}", flush=True)
-    return median
+class Table:
+    """Figures by label and by whose they are. Ours come first, and are set against the others."""
+
+    def __init__(self, title: str) -> None:
+        print(f"\n{title}", flush=True)
+        self._figures: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
+
+    def add(self, whose: str, figures: dict[str, float]) -> None:
+        for label, value in figures.items():
+            self._figures[label].setdefault(whose, []).append(value)
+
+    def median(self, label: str, whose: str) -> float:
+        return statistics.median(self._figures[label][whose])
+
+    def show(self) -> None:
+        for label, by_name in self._figures.items():
+            ours = self.median(label, next(iter(by_name)))
+            for index, (whose, values) in enumerate(by_name.items()):
+                median = self.median(label, whose)
+                span = f"({min(values):,.4g} to {max(values):,.4g})"
+                ratio = f"ours over it: {ours / median:.2f}" if index else ""
+                print(f"  {label:<46}{whose:<14}{median:>9,.4g} {span:<26}{ratio}", flush=True)
 
 
-def show_speed(timings: Sequence[Timing], goal: float) -> tuple[float, float]:
-    """Prints what is measured on both sides, and returns the seconds to `goal` and the rate."""
-    reached = [reaching(each.updates, goal) for each in timings]
-    never = float("inf")
-    show("first update done, cold cache", (each.updates[0].seconds for each in timings), " s", 1)
-    rate = show("steps/s", (each.steps_per_second for each in timings))
-    show(f"steps to a score of {goal}", (each.steps if each else never for each in reached))
-    seconds = show(
-        "time to that score", (each.seconds if each else never for each in reached), " s"
-    )
-    show("peak memory", (each.peak_bytes / GB for each in timings), " GB", 2)
-    return seconds, rate
+def race(timing: Timing) -> dict[str, float]:
+    reached = reaching(timing.updates, SMAX_GOAL)
+    return {
+        "seconds to 90% wins, cold": reached.seconds if reached else float("inf"),
+        "thousands of steps to 90% wins": reached.steps / 1e3 if reached else float("inf"),
+        "seconds to the first update, cold": timing.updates[0].seconds,
+        "steps/s": timing.steps_per_second,
+        "peak GB": timing.peak_bytes / GB,
+    }
 
 
 def json_from(*command: object) -> Any:
     return json.loads(subprocess.check_output(list(map(str, command))))
 
 
-def training_score(line: dict[str, Any]) -> float | None:
-    task, *_ = line["train"].values()
-    score: float | None = task["return_mean"] if task["win_rate"] is None else task["win_rate"]
-    return score
-
-
 class Benchmark:
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
-        self.arguments, self.seeds, self.folder = arguments, arguments.seeds, folder
-        self.ours_on_smax: tuple[float, float] | None = None
+        self.arguments, self.folder = arguments, folder
+        self.ours = Product("ma2rl", folder)
+        others = [Product("release", folder, arguments.release)] if arguments.release else []
+        self.products = [self.ours, *others]
+        self.races: list[dict[str, float]] = []
 
-    def train(self, name: str, flags: str, *, cache: str, cores: Sequence[int] = CORES) -> Timing:
-        """Runs with the same `cache` share a compilation cache, which starts empty."""
-        out = self.folder / name
-        return watch(
-            [*MA2RL, "train", *flags.split(), "--out", out],
-            out / "metrics.jsonl",
-            training_score,
-            variables={"JAX_COMPILATION_CACHE_DIR": str(self.folder / "caches" / cache)},
-            cores=cores,
-        )
+    def turns(self) -> Iterator[tuple[int, Product]]:
+        """Products alternate, so that a machine that slows down slows them alike."""
+        return ((seed, product) for seed in self.arguments.seeds for product in self.products)
 
-    def whole_runs(self, family: str, flags: str, goal: float) -> tuple[float, float]:
-        print(f"\nma2rl train {flags}")
-        cold, warm = [], []
-        for seed in self.seeds:
-            name, seeded = f"{family}-{seed}", f"{flags} --seed {seed}"
-            cold.append(self.train(name, seeded, cache=name))
-            warm.append(self.train(f"{name}-warm", f"{seeded} --steps 1", cache=name))
-        speed = show_speed(cold, goal)
-        show("memory gained after the first quarter", (t.memory_growth / 1e6 for t in cold), " MB")
-        show("whole command", (each.seconds for each in cold), " s")
-        show("first update done, warm cache", (each.updates[0].seconds for each in warm), " s", 1)
-        return speed
+    def warm_starts(self, product: Product, task: str, seed: int, cache: str) -> dict[str, float]:
+        first = product.train(f"--tasks {task} --steps 1 --seed {seed}", cache=cache)
+        scoring = f"pretrained:{task.partition(':')[0]} --tasks {task} --seed {seed}"
+        if seed == self.arguments.seeds[0]:
+            product.evaluate(scoring, cache="eval")
+        return {
+            "seconds to the first update, warm": first.updates[0].seconds,
+            "seconds to score the shipped policy, warm": product.evaluate(scoring, cache="eval")[0],
+        }
 
     def spread(self) -> None:
-        self.whole_runs("spread", "--tasks spread:3 --steps 500k", SPREAD_GOAL)
+        table = Table("spread:3")
+        for seed, product in self.turns():
+            cache, steps = f"spread-{seed}", "500k" if product is self.ours else "1"
+            cold = product.train(f"--tasks spread:3 --steps {steps} --seed {seed}", cache=cache)
+            table.add(product.name, {"seconds to the first update, cold": cold.updates[0].seconds})
+            table.add(product.name, self.warm_starts(product, "spread:3", seed, cache))
+            if product is self.ours:
+                whole = {
+                    "seconds for 500k steps, cold": cold.seconds,
+                    "steps/s": cold.steps_per_second,
+                    "peak GB": cold.peak_bytes / GB,
+                    "MB gained after the first quarter": cold.memory_growth / 1e6,
+                }
+                table.add(product.name, whole)
+        table.show()
 
     def smax(self) -> None:
-        self.ours_on_smax = self.whole_runs("smax", "--tasks smax:2s3z --steps 400k", SMAX_GOAL)
+        table = Table(SMAX)
+        for seed, product in self.turns():
+            flags, cache = f"--tasks {SMAX} --steps 400k --seed {seed}", f"smax-{seed}"
+            figures = race(product.train(flags, cache=cache, stop_at=SMAX_GOAL))
+            table.add(product.name, figures | self.warm_starts(product, SMAX, seed, cache))
+            self.races += [figures] * (product is self.ours)
+        table.show()
 
     def peer(self) -> None:
         arguments = self.arguments
         for envs in arguments.peer_envs if arguments.peer else ():
-            print(f"\nJaxMARL's recurrent MAPPO on 2s3z, {envs} environments")
-            timings = []
-            for seed in self.seeds:
+            table = Table(f"JaxMARL's recurrent MAPPO on 2s3z, with {envs} environments")
+            for figures in self.races:
+                table.add(self.ours.name, figures)
+            for seed in arguments.seeds:
                 log = self.folder / f"peer-{envs}-{seed}.jsonl"
                 command = [arguments.peer_python, HERE / "peer.py", arguments.peer, log]
                 command += ["--seed", seed, "--envs", envs]
-                timings.append(
-                    watch(command, log, lambda line: line["win_rate"], stop_at=SMAX_GOAL)
-                )
-            seconds, rate = show_speed(timings, SMAX_GOAL)
-            if self.ours_on_smax:
-                show("its time to that score over ours", [seconds / self.ours_on_smax[0]], digits=2)
-                show("our steps/s over its", [self.ours_on_smax[1] / rate], digits=2)
-
-    def cores(self) -> None:
-        for task, steps in (("spread:3", "80k"), ("smax:2s3z", "40k")):
-            print(f"\n{task} on one core and on two, {steps} steps")
-            rates: dict[int, list[float]] = {1: [], 2: []}
-            for seed in self.seeds:
-                for count, measured in rates.items():
-                    flags = f"--tasks {task} --steps {steps} --seed {seed}"
-                    name = f"cores-{task}-{count}-{seed}"
-                    timing = self.train(name, flags, cache="cores", cores=CORES[:count])
-                    measured.append(timing.steps_per_second)
-            for count, measured in rates.items():
-                show(f"steps/s on {count}", measured)
-            show("ratio", (two / one for one, two in zip(*rates.values(), strict=True)), digits=2)
-
-    def sweep(self) -> None:
-        print("\nA study of two single-core runs of spread:3, 150k steps each, warm cache")
-        cache = {"JAX_COMPILATION_CACHE_DIR": str(self.folder / "caches" / "sweep")}
-
-        def seconds(steps: str, seed: int, workers: int) -> float:
-            study, out = self.folder / "study.toml", self.folder / f"sweep-{steps}-{seed}-{workers}"
-            study.write_text(STUDY.format(steps=steps, seeds=[seed, seed + 1]), encoding="utf-8")
-            command = pinned([*MA2RL, "sweep", study, "--out", out], CORES[:workers])
-            began = time.monotonic()
-            subprocess.run(command, check=True, capture_output=True, env=os.environ | cache)
-            return time.monotonic() - began
-
-        seconds("1", 0, workers=2)  # Fills the cache.
-        pairs = [(seconds("150k", seed, 1), seconds("150k", seed, 2)) for seed in self.seeds]
-        show("whole command, in turn on one core", (one for one, _ in pairs), " s")
-        show("at once on two", (two for _, two in pairs), " s")
-        show("ratio", (one / two for one, two in pairs), digits=2)
-
-    def sizes(self) -> None:
-        # The task, its agents and rows, and steps enough to time
-        for task, agents, rows, steps in (
-            ("spread:5", 5, 10, "40k"),
-            ("spread:15", 15, 30, "10k"),
-            ("spread:50", 50, 100, "6k"),
-            ("smax:27m_vs_30m", 27, 57, "6k"),
-        ):
-            print(f"\n{task}, {steps} steps, one seed")
-            timing = self.train(task, f"--tasks {task} --steps {steps}", cache="sizes")
-            show("steps/s", [timing.steps_per_second])
-            show(
-                "time per agent's step and row",
-                [1e9 / timing.steps_per_second / agents / rows],
-                " ns",
-            )
-            show("peak memory", [timing.peak_bytes / GB], " GB", 2)
+                timing = watch(command, log, lambda line: line["win_rate"], stop_at=SMAX_GOAL)
+                table.add("JaxMARL", race(timing))
+            table.show()
 
     def tasks(self) -> None:
-        print("\nTwenty tasks, spread:2 to spread:21, one seed")
-        tasks = " ".join(f"spread:{agents}" for agents in range(2, 22))
-        timing = self.train("tasks", f"--tasks {tasks} --steps 1", cache="tasks")
-        show("first update done, cold cache", [timing.updates[0].seconds], " s")
+        table = Table(f"Start-up for each of {' and '.join(FURTHER_TASKS)}, on top of {SMAX}")
+        for seed, product in self.turns():
+            for state in ("cold", "warm"):
+                mixes, scorings = list[float](), list[float]()
+                for tasks in (SMAX, " ".join([SMAX, *FURTHER_TASKS])):
+                    flags, cache = f"--tasks {tasks} --seed {seed}", f"tasks-{seed}-{len(mixes)}"
+                    (first,) = product.train(f"{flags} --steps 1", cache=cache).updates
+                    mixes.append(first.seconds - first.own_seconds)
+                    scoring = f"pretrained:smax {flags} --episodes 4"
+                    scorings.append(product.evaluate(scoring, cache=cache)[0])
+                for use, (one, more) in (("a mix", mixes), ("an evaluation", scorings)):
+                    each = (more - one) / len(FURTHER_TASKS)
+                    table.add(product.name, {f"seconds in {use}, {state}": each})
+        table.show()
+
+    def sizes(self) -> None:
+        for task in ("spread:50", "smax:27m_vs_30m"):
+            table = Table(f"{task}, over a run's first update")
+            for seed, product in self.turns():
+                timing = product.train(f"--tasks {task} --steps 1 --seed {seed}", cache="sizes")
+                (first,) = timing.updates
+                step = 1e3 * first.own_seconds / first.steps
+                table.add(product.name, {"ms a step": step, "peak GB": timing.peak_bytes / GB})
+            table.show()
 
     def host(self) -> None:
-        print("\nCollecting from a host simulator that takes 1 ms a step")
-        results = [json_from(sys.executable, HERE / "host.py") for _ in self.seeds]
-        show("steps/s with one worker", (each["one_worker"] for each in results))
-        show("steps/s with two", (each["two_workers"] for each in results))
-        show("ratio", (each["ratio"] for each in results), digits=2)
+        for task in HOSTED:
+            table = Table(f"{task}, through workers")
+            for seed in self.arguments.seeds:
+                timing = self.ours.train(f"--tasks {task} --steps 30k --seed {seed}", cache="host")
+                table.add("training", {"µs a step": 1e6 / timing.steps_per_second})
+                for part, micros in json_from(sys.executable, HERE / "alone.py", task).items():
+                    table.add(part, {"µs a step": micros})
+            table.show()
+
+    def cores(self) -> None:
+        def rate(flags: str, cores: Sequence[int]) -> float:
+            return self.ours.train(flags, cache="cores", cores=cores).steps_per_second
+
+        for task, steps in (("spread:3", 50_000), (SMAX, 20_000)):
+            table = Table(f"{task} on two cores")
+            for seed in self.arguments.seeds:
+                flags = f"--tasks {task} --seed {seed} --steps"
+                table.add("one run", {"steps/s": rate(f"{flags} {2 * steps}", CORES[:2])})
+                with ThreadPoolExecutor() as pool:
+                    apart = pool.map(rate, [f"{flags} {steps}"] * 2, [CORES[:1], CORES[1:2]])
+                    table.add("two runs", {"steps/s": sum(apart)})
+            for part, micros in json_from(sys.executable, HERE / "alone.py", task).items():
+                table.add(part, {"steps/s": 1e6 / micros})
+            table.show()
+
+    def teams(self) -> None:
+        table, sizes = Table("ma2rl eval pretrained:spread, 4 episodes, warm"), TEAM_SIZES
+        for size in sizes:
+            flags = f"pretrained:spread --tasks spread:{size} --episodes 4"
+            self.ours.evaluate(flags, cache="teams")
+            for seed in self.arguments.seeds:
+                seconds, peak = self.ours.evaluate(f"{flags} --seed {seed}", cache="teams")
+                table.add("ma2rl", {f"seconds for {size}": seconds, f"GB for {size}": peak / GB})
+        table.show()
+        if self.arguments.plot:
+            curves = (
+                [table.median(f"{x} for {n}", "ma2rl") for n in sizes] for x in ("seconds", "GB")
+            )
+            plot_team_sizes(self.arguments.plot, sizes, *curves)
 
     def onnx(self) -> None:
-        for task in ("spread:3", "smax:2s3z"):
-            print(f"\nONNX model from {task}: one step of 10 agents with 20 rows, on one core")
-            name, model = f"onnx-{task}", self.folder / "model.onnx"
-            self.train(name, f"--tasks {task} --steps 1", cache="cores")
-            export = [*MA2RL, "export", str(self.folder / name), "--out", str(model)]
-            subprocess.run(export, check=True, capture_output=True)
-            result = json_from(self.arguments.onnx_python, HERE / "onnx_step.py", model)
-            show("median", [result["median_ms"]], " ms", 3)
-            show("99th percentile", [result["p99_ms"]], " ms", 3)
-            show("file", [result["file_bytes"] / 1e3], " kB")
+        table, model = Table("ONNX: a step of 10 agents with 20 rows, on one core"), "model.onnx"
+        for task in ("spread:3", SMAX):
+            self.ours.train(f"--tasks {task} --steps 1", cache="cores")
+            self.ours.run(f"export {self.ours.latest} --out {self.folder / model}", cache="cores")
+            for _ in self.arguments.seeds:
+                script = self.arguments.onnx_python, HERE / "onnx_step.py", self.folder / model
+                table.add("ma2rl", {f"{task}: {k}": v for k, v in json_from(*script).items()})
+        table.show()
 
 
 def describe_machine() -> None:
@@ -205,14 +226,19 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="a new folder, in which the runs are kept")
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier ma2rl")
     parser.add_argument("--peer", type=Path, help="a checkout of JaxMARL")
     parser.add_argument("--peer-python", default=sys.executable, help="one that runs its script")
-    parser.add_argument("--peer-envs", nargs="+", type=int, default=[128])
+    parser.add_argument("--peer-envs", nargs="+", type=int, default=[64])
     parser.add_argument("--onnx-python", default=sys.executable, help="one with onnxruntime")
+    parser.add_argument("--plot", type=Path, help="where the part `teams` draws its figures")
     arguments = parser.parse_args()
     if arguments.keep and arguments.keep.exists():
         parser.error(f"{arguments.keep} exists, and runs or caches in it would spoil the times.")
+    if arguments.release and not (arguments.release / "src" / "ma2rl").is_dir():
+        parser.error(f"{arguments.release} has no src/ma2rl.")
 
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     describe_machine()
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or Path(temporary)

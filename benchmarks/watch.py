@@ -1,6 +1,7 @@
 """Times a trainer from outside, so that ours and a peer's are measured alike."""
 
 import json
+import math
 import os
 import subprocess
 import time
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.05
 # Scores are averaged over this many steps: one update of JaxMARL's published settings.
 SCORE_WINDOW = 16_384
 
@@ -23,6 +24,8 @@ class Update(NamedTuple):
     score: float | None
     """Of the sampled training episodes that ended in this update."""
     resident_bytes: int
+    own_seconds: float
+    """What the update itself took, if the trainer says."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def pinned(command: Sequence[object], cores: Sequence[int] | None) -> list[str]:
 
 def watch(
     command: Sequence[object],
-    log: Path,
+    log: Path | None,
     score: Callable[[dict[str, Any]], float | None],
     *,
     variables: Mapping[str, str] | None = None,
@@ -80,10 +83,13 @@ def watch(
         time.sleep(POLL_SECONDS)
         resident = process.memory_info().rss
         ended, status, usage = os.wait4(process.pid, os.WNOHANG)
-        whole_lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+        whole_lines = log.read_bytes().split(b"\n")[:-1] if log and log.exists() else []
         fresh = [json.loads(line) for line in whole_lines[len(updates) :]]
         now = time.monotonic() - began
-        updates += [Update(now, line["steps"], score(line), resident) for line in fresh]
+        for line in fresh:
+            steps = line["steps"] - (updates[-1].steps if updates else 0)
+            own = steps / line.get("steps_per_second", math.inf)
+            updates.append(Update(now, line["steps"], score(line), resident, own))
         if ended:
             break
         if fresh and stop_at is not None and reaching(updates, stop_at):

@@ -16,14 +16,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()
 # A shell's background job ignores Ctrl-C, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Tests share programs, across processes too.
-os.environ[STORING_VARIABLE] = "1"
-
-
-@pytest.fixture(autouse=True)
-def patched_code_is_traced(request):
-    if "monkeypatch" in request.fixturenames:
-        request.getfixturevalue("monkeypatch").setenv(STORING_VARIABLE, "0")
+# Tests patch our code. And JAX's own cache, unlike our store, outlasts an edit to some other file.
+os.environ[STORING_VARIABLE] = "0"
 
 
 @pytest.fixture(scope="module")

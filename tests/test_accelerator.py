@@ -6,7 +6,7 @@ import pytest
 from helpers import TINY, assert_trees_close, train
 from safetensors.numpy import load_file
 
-from ma2rl.backend import runtime
+from ma2rl.backend import runtime, slices
 
 DATA = np.uint32([[1, 2], [2**32 - 1, 7]])
 
@@ -34,10 +34,10 @@ def test_no_concatenation_follows_the_hash_of_a_split():
     assert not stacks(runtime.as_key(DATA[0]))
 
 
-@pytest.mark.usefixtures("with_toys")
 def test_a_run_ends_where_it_does_on_a_cpu(tmp_path, monkeypatch):
-    """This task draws its starts, which a CPU does one episode at a time."""
-    settings = TINY | {"tasks": "smax:smacv2_2_units,time_limit=9", "algo": "toy", "steps": 96}
+    """A CPU draws this task's starts one at a time, and here takes every batch in slices."""
+    monkeypatch.setattr(slices, "SLICE_ROWS", 16)
+    settings = TINY | {"tasks": "smax:smacv2_2_units,time_limit=9", "algo": "asn", "steps": 96}
     on_cpu = train(tmp_path / "cpu", **settings)
     monkeypatch.setattr(runtime, "on_cpu", lambda: False)
     forced = train(tmp_path / "forced", **settings)

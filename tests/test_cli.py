@@ -86,9 +86,9 @@ def test_a_mistake_exits_2_names_its_cause_and_writes_nothing(line, cause, capsy
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "jaxmarl.environments.smax", None)
-    assert command("train", "--tasks", "smax:3m") == 2
-    assert "[smax]" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "jaxmarl", None)
+    assert command("train", "--tasks", "jaxmarl:MPE_simple_v3") == 2
+    assert "[jaxmarl]" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("with_toys")

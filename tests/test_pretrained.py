@@ -43,7 +43,6 @@ def test_spread_beats_the_greedy_script_by_an_eighth_on_a_size_that_it_never_saw
 
 
 def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw():
-    pytest.importorskip("jaxmarl")
     (score,) = ma2rl.evaluate("pretrained:smax", ["smax:7m_vs_8m"], episodes=32)
     assert score.win_rate > 0.8
 

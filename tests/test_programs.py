@@ -10,7 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close
+from helpers import TINY_FLAGS, assert_trees_close, weights
 
 from ma2rl.backend import programs, runtime
 from ma2rl.backend.programs import Program
@@ -158,3 +158,17 @@ def test_an_edit_takes_effect_even_if_it_was_made_during_a_run(tmp_path):
     # The second run edits the file that it has already imported.
     assert [loss(), loss("1.0"), loss()] == [8, 8, 3.5]
     assert len(list((tmp_path / "cache" / "programs").iterdir())) == 2
+
+
+def test_the_command_trains_alike_on_stored_programs_and_traces_none(tmp_path):
+    variables = {k: v for k, v in os.environ.items() if k != own_code.STORING_VARIABLE}
+    variables |= {"JAX_COMPILATION_CACHE_DIR": tmp_path / "cache", "JAX_LOG_COMPILES": "1"}
+    words = [sys.executable, "-m", "ma2rl", "train", *TINY_FLAGS, "--devices", "2", "--steps", "64"]
+    words += ["--tasks", "spread:1", "--algo", "asn", "--out"]
+    cold, warm = (
+        subprocess.run([*words, tmp_path / out], env=variables, capture_output=True, check=True)
+        for out in ("cold", "warm")
+    )
+    assert b"Compiling" in cold.stderr
+    assert b"Compiling" not in warm.stderr
+    assert_trees_close(weights(tmp_path / "warm"), weights(tmp_path / "cold"))

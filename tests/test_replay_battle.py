@@ -22,7 +22,6 @@ DESKTOP = {"width": 1366, "height": 768}
 
 @pytest.fixture(scope="module")
 def battle():
-    pytest.importorskip("jaxmarl")
     return record("scripted:random", "smax:27m_vs_30m", seed=3)
 
 

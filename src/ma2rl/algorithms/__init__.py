@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
+from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.user_code import blaming, find_source, import_source
 
@@ -53,6 +54,7 @@ def known_algorithm(name: str) -> "Algorithm | None":
         module = importlib.import_module(f"{__name__}.{BUILT_IN[name]}")
         return next(each for each in module.ALGORITHMS if each.name == name)
     if name not in _introduced and name in (installed := _installed()).names:
+        own_code.set_alone(False)
         with blaming(f"The installed algorithm {name}", "to import", InputError):
             found = _introduce(installed[name].load(), f"The entry point {name}")
         if found.name != name:

@@ -134,8 +134,8 @@ def _load(path: Path, arguments: tuple[Any, ...]) -> Compiled | None:
     if digest != hashlib.sha256(content).digest():
         return None
     executable, devices, results = pickle.loads(content)
-    trees = map(jax.tree.structure, ((arguments, {}), results))
-    return deserialize_and_load(executable, *trees, execution_devices=jax.local_devices()[:devices])
+    given, returned = map(jax.tree.structure, ((arguments, {}), results))
+    return deserialize_and_load(executable, given, returned, None, jax.local_devices()[:devices])
 
 
 def _store(path: Path, compiled: Compiled) -> None:

@@ -6,7 +6,6 @@ within a concatenation XLA's newer emitters compute a shared value again for eac
 rounds that is thousands of times the work. So here a key's words are picked, and not stacked.
 """
 
-import functools
 import math
 
 import jax
@@ -17,7 +16,9 @@ from jaxtyping import Array, UInt32
 
 ORIGINAL = "threefry4x32"
 ROUNDS = 20
-ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
+ROTATIONS = np.array(
+    [[10, 26], [11, 21], [13, 27], [23, 5], [6, 20], [17, 11], [25, 10], [18, 20]], np.uint32
+)
 PARITY = np.uint32(0x1BD11BDA)
 
 Key = UInt32[Array, " 4"]
@@ -28,11 +29,11 @@ def _child(key: Key, number: UInt32[Array, "*batch"]) -> UInt32[Array, "*batch 4
     """The hash of the counter (0, 0, 0, number)."""
     shape = (*number.shape, 4)
     words = [jnp.broadcast_to(word, shape) for word in key]
-    words.append(functools.reduce(jax.lax.bitwise_xor, words, PARITY))
+    words.append(words[0] ^ words[1] ^ words[2] ^ words[3] ^ PARITY)
     state = [*words[:3], words[3] + number[..., None]]
     for turn in range(ROUNDS):
         pairs = ((0, 3), (2, 1)) if turn % 2 else ((0, 1), (2, 3))
-        for (a, b), bits in zip(pairs, np.uint32(ROTATIONS[turn % 8]), strict=True):
+        for (a, b), bits in zip(pairs, ROTATIONS[turn % 8], strict=True):
             state[a] += state[b]
             state[b] = state[a] ^ (state[b] << bits | state[b] >> (32 - bits))
         if turn % 4 == 3:
@@ -47,8 +48,8 @@ def _split(key: Key, shape: tuple[int, ...]) -> UInt32[Array, "*shape 4"]:
     return _child(key, jnp.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
 
 
-def _fold_in(key: Key, number: UInt32[Array, ""]) -> Key:
-    return _child(key, number)
+def _fold_in(key: Key, number: Array | int) -> Key:
+    return _child(key, jnp.asarray(number, np.uint32))
 
 
 def _bits(key: Key, width: int, shape: tuple[int, ...]) -> Array:

@@ -13,7 +13,7 @@ _alone = False
 
 
 def set_alone(alone: bool) -> None:
-    """The command is alone until it imports a user's file. Other code may have patched ours."""
+    """The command is alone until it imports a user's code, which may patch ours."""
     global _alone
     _alone = alone
 

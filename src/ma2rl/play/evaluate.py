@@ -66,8 +66,9 @@ def play_episodes(
     for episode, alive, outcome in source.results(player, episodes, seed):
         rewards = outcome.team_reward(alive, reward)
         np.add.at(returns, episode, rewards)
-        for number in np.unique(episode[episode < WATCHED_EPISODES]):
-            first[number].extend(rewards[episode == number].tolist())
+        watched = episode < WATCHED_EPISODES
+        for number, each in zip(episode[watched].tolist(), rewards[watched].tolist(), strict=True):
+            first[number].append(each)
         wins[episode[outcome.done & outcome.won]] = True
         if outcome.info and outcome.done.any():
             endings.append(outcome)

@@ -75,7 +75,8 @@ def memory_needed(
             activations += 4 * 8 * (features + state) * layout.flat
         table = rows * (4 * features + 2) + 4 * state // agents
         memory = _bytes(jax.eval_shape(lambda rows=rows: networks.actor.blank_memory(rows)))
-        total += steps * (TABLE_COPIES * table + memory + activations // learn.minibatches)
+        kept = TABLE_COPIES * table + memory // learn.chunk
+        total += steps * (kept + activations // learn.minibatches)
     return total
 
 

@@ -177,8 +177,9 @@ class SeedGroup:
     def _advance(self, state: TrainState, made: int) -> tuple[TrainState, list[Line]]:
         """One update: the new state, and each seed's metrics."""
         tuning, began = bool(self._job.settings.run.init_from), time.perf_counter()
-        state, *news = self._trainer.advance(state, made, self._total, fine_tuning=tuning)
-        report, outcomes = jax.device_get(news)
+        state, report, outcomes = self._trainer.advance(
+            state, made, self._total, fine_tuning=tuning
+        )
         rate = self._trainer.steps_per_update / (time.perf_counter() - began)
         if report.stuck.any():
             raise InputError(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -98,7 +99,7 @@ class Trainer:
     ) -> tuple[TrainState, Report, list[Outcome]]:
         """Collect a rollout from every task, and learn from them. `updates` were made before.
 
-        It also gives each task's outcomes, but for environments that held their noise.
+        On the host, it gives a report and each task's outcomes, but for those under held noise.
         """
         if self._episodes_lost:  # What a checkpoint carries is of episodes that no longer run.
             state = TrainState(state.learner, *host_zeros((state.carries, state.slots)))
@@ -125,13 +126,13 @@ class Trainer:
             self._keys(Stream.UPDATE, updates),
             held,
         )
-        misread = bool(np.asarray(report.misread).any())
-        if not due and calibration_due(updates, total, misread=misread):
+        report, outcomes = jax.device_get((report, [each.outcome for each in rollouts]))
+        if not due and calibration_due(updates, total, misread=report.misread.any()):
             # Episodes run in step, so a schedule alone could miss one part of them for ever.
             learner = dataclasses.replace(learner, scaling=self._calibrated(learner, rollouts))
-        outcomes = jax.device_get([each.outcome for each in rollouts])
-        sampled = take(outcomes, (slice(None), slice(None), ~held[0]))
-        return TrainState(learner, carries, slots), report, sampled
+        if held.any():
+            outcomes = take(outcomes, (slice(None), slice(None), ~held[0]))
+        return TrainState(learner, carries, slots), report, outcomes
 
     def close(self) -> None:
         """Stop any simulators."""

@@ -237,7 +237,7 @@ def import_benchmark(package: str) -> ModuleType:
             cause = f"It cannot be imported here ({str(error).splitlines()[0].rstrip('.')})"
         raise InputError(
             f"{package} tasks need oxwhirl's {package} package. {cause}. Its protobuf conflicts "
-            "with the smax extra's, so make a new virtual environment and, in a clone of ma2rl, "
+            "with the jaxmarl extra's, so make a new virtual environment and, in a clone of ma2rl, "
             f"run: pip install . git+https://github.com/oxwhirl/{package}.git "
             "(see docs/starcraft.md)"
         ) from error

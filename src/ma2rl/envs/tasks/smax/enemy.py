@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ma2rl.core.trees import take
 from ma2rl.envs.tasks.smax.rules import MAP_SIDE, MOVES, REACH, SIGHT, STOP, Units
 
 
@@ -33,9 +34,8 @@ def enemy_actions(
     allies = len(units.unit_alive) - enemies
     places, alive = units.unit_positions[:allies][::-1], units.unit_alive[:allies][::-1]
 
-    def act(
-        key: PRNGKeyArray, own: Array, living: Array, sight: Array, reach: Array, intent: Intent
-    ) -> tuple[Array, Intent]:
+    def act(key: PRNGKeyArray, unit: tuple[Array, ...], intent: Intent) -> tuple[Array, Intent]:
+        own, living, sight, reach = unit
         distances = jnp.linalg.norm(places - own, axis=-1)
         seen = living & alive & (distances < sight)
         in_reach, last = seen & (distances < reach), intent.last_attacked_enemy
@@ -53,4 +53,4 @@ def enemy_actions(
         return action, Intent(far_side, jnp.where(fires, victim, -1))
 
     own = units.unit_positions, units.unit_alive, units.stat(SIGHT), units.stat(REACH)
-    return jax.vmap(act)(jax.random.split(key, enemies), *(each[allies:] for each in own), intent)
+    return jax.vmap(act)(jax.random.split(key, enemies), take(own, slice(allies, None)), intent)

@@ -17,17 +17,17 @@ MAP_SIDE = 32.0
 TICKS = 8
 TICK_SECONDS = 1 / 16
 # Up, right, down, left and stop. The actions after these are attacks.
-MOVES = np.float32([[0, 1], [1, 0], [0, -1], [-1, 0], [0, 0]])
+MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0], [0, 0]], np.float32)
 STOP = len(MOVES) - 1
 
 # By type: marine, marauder, stalker, zealot, zergling, hydralisk
-SPEED = np.float32([3.15, 2.25, 4.13, 3.15, 4.13, 3.15])
-DAMAGE = np.float32([9, 10, 13, 8, 5, 12])
-REACH = np.float32([5, 6, 6, 2, 2, 5])
-SIGHT = np.float32([9, 10, 10, 9, 8, 9])
-RADIUS = np.float32([0.375, 0.5625, 0.625, 0.5, 0.375, 0.625])
-HEALTH = np.float32([45, 125, 160, 150, 35, 80])
-COOLDOWN = np.float32([0.61, 1.07, 1.87, 0.86, 0.5, 0.59])
+SPEED = np.array([3.15, 2.25, 4.13, 3.15, 4.13, 3.15], np.float32)
+DAMAGE = np.array([9, 10, 13, 8, 5, 12], np.float32)
+REACH = np.array([5, 6, 6, 2, 2, 5], np.float32)
+SIGHT = np.array([9, 10, 10, 9, 8, 9], np.float32)
+RADIUS = np.array([0.375, 0.5625, 0.625, 0.5, 0.375, 0.625], np.float32)
+HEALTH = np.array([45, 125, 160, 150, 35, 80], np.float32)
+COOLDOWN = np.array([0.61, 1.07, 1.87, 0.86, 0.5, 0.59], np.float32)
 
 # Coordinates come first, since a CPU's vector instructions run along the last axis.
 Places = Float[Array, "2 unit"]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ma2rl.envs.tasks.smax.rules import HEALTH, MAP_SIDE
 
 CENTRE = MAP_SIDE / 2
-CORNERS = MAP_SIDE * np.float32([[0, 0], [0, 1], [1, 0], [1, 1]])
+CORNERS = MAP_SIDE * np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.float32)
 SCATTER = 2.0
 
 Positions = Float[Array, "unit 2"]
@@ -16,8 +16,10 @@ Positions = Float[Array, "unit 2"]
 
 def face_to_face(key: PRNGKeyArray, allies: int, enemies: int) -> Positions:
     _, left, right = jax.random.split(key, 3)
-    ours = _scattered(left, np.float32([0.5 * CENTRE, CENTRE]), allies)
-    return jnp.concatenate([ours, _scattered(right, np.float32([1.5 * CENTRE, CENTRE]), enemies)])
+    ours = _scattered(left, np.array([0.5 * CENTRE, CENTRE], np.float32), allies)
+    return jnp.concatenate(
+        [ours, _scattered(right, np.array([1.5 * CENTRE, CENTRE], np.float32), enemies)]
+    )
 
 
 def redrawn(key: PRNGKeyArray, team: int) -> tuple[Positions, Int[Array, " unit"]]:
@@ -33,7 +35,7 @@ def redrawn(key: PRNGKeyArray, team: int) -> tuple[Positions, Int[Array, " unit"
 
 
 def _mirrored(key: PRNGKeyArray, team: int) -> Positions:
-    left_half = np.float32([CENTRE, MAP_SIDE])
+    left_half = np.array([CENTRE, MAP_SIDE], np.float32)
     ours = jax.random.uniform(jax.random.split(key)[1], (team, 2), maxval=left_half)
     return jnp.concatenate([ours, jnp.column_stack([MAP_SIDE - ours[:, 0], ours[:, 1]])])
 
@@ -42,9 +44,13 @@ def _surrounded(key: PRNGKeyArray, team: int) -> Positions:
     """One side holds the centre. The other comes in groups, along the diagonals."""
     keys = jax.random.split(key, 3)
     ours_inside = jax.random.randint(keys[0], (), 0, 2) == 1
-    _, (for_inside, for_groups, for_depths, for_outside) = jax.lax.scan(
-        lambda key, _: tuple(jax.random.split(key)), keys[2 - ours_inside], length=4
-    )
+
+    def peel(key: PRNGKeyArray, _: None) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+        rest, own = jax.random.split(key)
+        return rest, own
+
+    _, peeled = jax.lax.scan(peel, keys[2 - ours_inside], length=4)
+    for_inside, for_groups, for_depths, for_outside = peeled
     inside = _scattered(for_inside, CENTRE, team)
     groups = jax.random.categorical(for_groups, np.zeros(len(CORNERS), np.float32), shape=(team,))
     depths = jax.random.uniform(for_depths, (len(CORNERS), 1))

@@ -1,0 +1,45 @@
+"""The command of this ma2rl or of another, with compilation caches of its own."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from watch import Timing, watch
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+class Product:
+    """Commands with the same `cache` share a compilation cache, which starts empty."""
+
+    def __init__(self, name: str, folder: Path, checkout: Path | None = None) -> None:
+        self.name, self._folder = name, folder / name
+        self._source = {"PYTHONPATH": str(checkout.resolve() / "src")} if checkout else {}
+        self._folder.mkdir()
+        self.latest = self._folder
+
+    def train(
+        self, flags: str, *, cache: str, cores: Sequence[int] = CORES, stop_at: float | None = None
+    ) -> Timing:
+        self.latest = out = Path(tempfile.mkdtemp(prefix=f"{cache}-", dir=self._folder))
+        log = out / "metrics.jsonl"
+        return self.run(f"train {flags} --out {out}", cache, log, cores=cores, stop_at=stop_at)
+
+    def evaluate(self, flags: str, *, cache: str) -> tuple[float, int]:
+        """The whole command's seconds, and its peak bytes."""
+        timing = self.run(f"eval {flags}", cache)
+        return timing.seconds, timing.peak_bytes
+
+    def run(self, words: str, cache: str, log: Path | None = None, **how: Any) -> Timing:
+        variables = self._source | {"JAX_COMPILATION_CACHE_DIR": str(self._folder / cache)}
+        command = [sys.executable, "-m", "ma2rl", *words.split()]
+        return watch(command, log, _training_score, variables=variables, **how)
+
+
+def _training_score(line: dict[str, Any]) -> float | None:
+    task, *_ = line["train"].values()
+    score: float | None = task["return_mean"] if task["win_rate"] is None else task["win_rate"]
+    return score
