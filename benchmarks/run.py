@@ -21,10 +21,11 @@ from typing import Any
 
 from products import CORES, Product
 from team_sizes import plot_team_sizes
-from watch import Timing, reaching, watch
+from watch import Timing, pinned, reaching, watch
 
 HERE = Path(__file__).parent
 GB = 1e9
+PAIR = CORES[:2]
 SMAX, SMAX_GOAL = "smax:2s3z", 0.9
 FURTHER_TASKS = ("smax:5m_vs_6m", "smax:3s5z")
 HOSTED = ("gym:lbforaging:Foraging-8x8-2p-2f-coop-v3", "mpe2.simple_spread_v4:parallel_env")
@@ -69,6 +70,11 @@ def race(timing: Timing) -> dict[str, float]:
 
 def json_from(*command: object) -> Any:
     return json.loads(subprocess.check_output(list(map(str, command))))
+
+
+def alone(task: str) -> dict[str, float]:
+    figures: dict[str, float] = json_from(*pinned([sys.executable, HERE / "alone.py", task], PAIR))
+    return figures
 
 
 class Benchmark:
@@ -153,19 +159,24 @@ class Benchmark:
         for task in ("spread:50", "smax:27m_vs_30m"):
             table = Table(f"{task}, over a run's first update")
             for seed, product in self.turns():
-                timing = product.train(f"--tasks {task} --steps 1 --seed {seed}", cache="sizes")
-                (first,) = timing.updates
-                step = 1e3 * first.own_seconds / first.steps
-                table.add(product.name, {"ms a step": step, "peak GB": timing.peak_bytes / GB})
+                ways = {product.name: ""} | (
+                    {"--squad 0": "--squad 0"} if product is self.ours else {}
+                )
+                for name, more in ways.items():
+                    flags = f"--tasks {task} --steps 1 --seed {seed} {more}"
+                    timing = product.train(flags, cache="sizes")
+                    step = 1e3 * timing.updates[0].own_seconds / timing.updates[0].steps
+                    table.add(name, {"ms a step": step, "peak GB": timing.peak_bytes / GB})
             table.show()
 
     def host(self) -> None:
         for task in HOSTED:
             table = Table(f"{task}, through workers")
             for seed in self.arguments.seeds:
-                timing = self.ours.train(f"--tasks {task} --steps 30k --seed {seed}", cache="host")
+                flags = f"--tasks {task} --steps 30k --seed {seed}"
+                timing = self.ours.train(flags, cache="host", cores=PAIR)
                 table.add("training", {"µs a step": 1e6 / timing.steps_per_second})
-                for part, micros in json_from(sys.executable, HERE / "alone.py", task).items():
+                for part, micros in alone(task).items():
                     table.add(part, {"µs a step": micros})
             table.show()
 
@@ -177,11 +188,11 @@ class Benchmark:
             table = Table(f"{task} on two cores")
             for seed in self.arguments.seeds:
                 flags = f"--tasks {task} --seed {seed} --steps"
-                table.add("one run", {"steps/s": rate(f"{flags} {2 * steps}", CORES[:2])})
+                table.add("one run", {"steps/s": rate(f"{flags} {2 * steps}", PAIR)})
                 with ThreadPoolExecutor() as pool:
                     apart = pool.map(rate, [f"{flags} {steps}"] * 2, [CORES[:1], CORES[1:2]])
                     table.add("two runs", {"steps/s": sum(apart)})
-            for part, micros in json_from(sys.executable, HERE / "alone.py", task).items():
+            for part, micros in alone(task).items():
                 table.add(part, {"steps/s": 1e6 / micros})
             table.show()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from helpers import TINY_FLAGS, assert_trees_close, weights
 
 from ma2rl.backend import programs, runtime
 from ma2rl.backend.programs import Program
+from ma2rl.cli import main
 from ma2rl.core import own_code
 from ma2rl.core.trees import merge_axes
 from ma2rl.core.types import Observation, Outcome
@@ -110,12 +112,21 @@ def test_only_the_command_stores_and_only_until_it_imports_a_users_file(monkeypa
     assert own_code.fingerprint() is None
 
 
-def test_a_damaged_entry_is_written_anew(traces, tmp_path):
+@pytest.mark.parametrize("cut", [True, False], ids=["cut short", "whole, and refused"])
+def test_a_damaged_entry_is_written_anew(traces, tmp_path, cut):
     surrogate()
     (entry,) = (tmp_path / "store").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
+    entry.write_bytes(entry.read_bytes()[:-9] if cut else hashlib.sha256(b"?").digest() + b"?")
     assert surrogate() == surrogate() == [-0.5, -1, -1.25]
     assert len(traces) == 2
+
+
+def test_a_script_that_calls_the_command_is_not_alone(monkeypatch):
+    monkeypatch.delenv(own_code.STORING_VARIABLE)
+    monkeypatch.setattr(own_code, "_alone", True)
+    monkeypatch.setattr(sys, "argv", ["ma2rl", "tasks"])
+    main()
+    assert own_code.fingerprint() is None
 
 
 def test_a_store_that_cannot_be_written_costs_only_time(traces, tmp_path):

@@ -67,8 +67,9 @@ def test_each_epoch_of_an_update_has_other_agents_of_a_chunk():
         assert sorted(squads.members[chunks == chunk].ravel().tolist()) == list(range(AGENTS))
 
 
-def test_a_sum_over_the_team_needs_all_of_it():
+def test_a_sum_over_the_team_and_a_clipped_value_need_all_of_it():
     settings = LearnSettings(squad=SQUAD)
     assert [Recipe(settings, PPO()).squad_size(agents) for agents in (1, 2, 9)] == [1, 2, 2]
+    assert Recipe(settings, PPO(clip_value=True)).squad_size(9) == 9
     assert Recipe(settings, QLambda()).squad_size(9) == 9
     assert Recipe(LearnSettings(squad=0), PPO()).squad_size(9) == 9

@@ -10,12 +10,11 @@ import io
 import os
 import pickle
 import sys
-import tempfile
 import types
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +48,11 @@ class Program:
     def lower(self, *arguments: Any) -> "Lowered | _Found | _Wanted":
         """As in JAX, the result has `out_info`, and a `compile` that may run in another thread."""
         path = _place(self._function, repr(self._options), _signature(arguments))
-        if path is None:
+        if path and (found := _load(path, arguments)):
+            return _Found(found)
+        if not (path and _can_write(path.parent)):
             lowered: Lowered = runtime.jit(self._function, **self._options).lower(*arguments)
             return lowered
-        if found := _load(path, arguments):
-            return _Found(found)
         # What comes out of JAX's cache cannot be stored again, and a new name is not in there.
         renamed: Any = functools.partial(self._function)
         renamed.__name__ = name = f"stored_{uuid.uuid4().hex}"
@@ -115,7 +114,8 @@ def _place(*description: Any) -> Path | None:
     with contextlib.suppress(Exception):  # Any object may refuse to be pickled, in its own way.
         if code := own_code.fingerprint():
             key, devices = io.BytesIO(), jax.local_devices()
-            versions = sys.version, *map(version, LIBRARIES), devices[0].client.platform_version
+            loaded = [import_module(name).__version__ for name in LIBRARIES]
+            versions = sys.version, loaded, devices[0].client.platform_version
             machine = xla_client.get_topology_for_devices(devices[:1]).fingerprint()
             options = repr(config), os.environ.get("XLA_FLAGS"), runtime.rewrites_wanted()
             describer = _Describer(key)
@@ -126,16 +126,22 @@ def _place(*description: Any) -> Path | None:
 
 
 def _load(path: Path, arguments: tuple[Any, ...]) -> Compiled | None:
-    try:
+    """None for an entry that is missing, damaged or refused, which is then written anew."""
+    with contextlib.suppress(Exception):
         stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
-    if digest != hashlib.sha256(content).digest():
-        return None
-    executable, devices, results = pickle.loads(content)
-    given, returned = map(jax.tree.structure, ((arguments, {}), results))
-    return deserialize_and_load(executable, given, returned, None, jax.local_devices()[:devices])
+        digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
+        if digest == hashlib.sha256(content).digest():
+            executable, count, results = pickle.loads(content)
+            given, returned = map(jax.tree.structure, ((arguments, {}), results))
+            devices = jax.local_devices()[:count]
+            return deserialize_and_load(executable, given, returned, execution_devices=devices)
+    return None
+
+
+def _can_write(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def _store(path: Path, compiled: Compiled) -> None:
@@ -145,9 +151,6 @@ def _store(path: Path, compiled: Compiled) -> None:
     # A tree of zeros, since the structure of an Equinox module does not survive pickling.
     results = jax.tree.map(lambda _: 0, compiled.out_info)
     content = pickle.dumps((serialize(compiled)[0], len(devices), results))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(hashlib.sha256(content).digest() + content)
-    Path(file.name).replace(path)
+    path.write_bytes(hashlib.sha256(content).digest() + content)  # The digest tells a torn write.
     for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_STORED]:
         old.unlink()

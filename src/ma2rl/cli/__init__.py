@@ -14,7 +14,7 @@ from ma2rl.training.signals import reliable_interrupt
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    own_code.set_alone(arguments is None)
+    own_code.set_alone("jax" not in sys.modules)  # Whatever patches a program loads JAX first.
     atexit.register(gc.freeze)  # Or Python's exit walks all of JAX's objects, several times.
     # Importing and tracing make many objects and little garbage, so collect less often.
     gc.set_threshold(100_000)

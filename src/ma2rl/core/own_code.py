@@ -30,5 +30,7 @@ def fingerprint() -> str | None:
     digest, files = hashlib.sha256(), sorted(PACKAGE.rglob("*.py"))
     for file in files:
         digest.update(hashlib.sha256(file.read_bytes()).digest())
-    unedited = files and all(file.stat().st_mtime < IMPORTED_AT for file in files)
+    # A copy may keep an old time of modification, but not of change.
+    times = (max(each.st_mtime, each.st_ctime) for each in map(Path.stat, files))
+    unedited = files and max(times) < IMPORTED_AT
     return digest.hexdigest() if unedited else None

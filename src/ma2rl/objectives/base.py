@@ -79,8 +79,11 @@ class Objective(abc.ABC):
 
     any_space: ClassVar[bool] = True
     """False if an action must be one choice."""
-    by_squads: ClassVar[bool] = False
-    """True if some of a team's agents can stand for all of them in the loss."""
+
+    @property
+    def by_squads(self) -> bool:
+        """True if some of a team's agents can stand for all of them in the loss."""
+        return False
 
     def exploration(self, progress: float) -> float | None:
         """The chance of a random action, if scores are values. None if they are a policy."""

@@ -29,7 +29,9 @@ MAX_LOG_RATIO = 10.0
 
 @dataclass(frozen=True)
 class PPO(PPOSettings, Objective):
-    by_squads = True
+    @property
+    def by_squads(self) -> bool:
+        return not self.clip_value  # A squad's value would be clipped against the whole team's.
 
     def blank_memory(self, networks: ActorCritic, rows: int) -> Memory:
         return networks.critic.blank_memory(rows)
