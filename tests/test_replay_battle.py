@@ -22,7 +22,7 @@ DESKTOP = {"width": 1366, "height": 768}
 
 @pytest.fixture(scope="module")
 def battle():
-    return record("scripted:random", "smax:27m_vs_30m", seed=3)
+    return record("scripted:random", "smax:27m_vs_30m", seed=4)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """SMAX's units and physics, as jaxmarl 0.2.0 defines them. The tests hold every step to JaxMARL's.
 
 JaxMARL's own step takes seconds to import and to compile, and builds views that nobody here reads.
-Keys are split as it splits them, so one key gives one battle in both.
+Keys are split as it splits them, so one key gives one battle in both, but for rounding.
 """
 
 from dataclasses import replace
