@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
@@ -47,7 +48,8 @@ class Program:
 
     def lower(self, *arguments: Any) -> "Lowered | _Found | _Wanted":
         """As in JAX, the result has `out_info`, and a `compile` that may run in another thread."""
-        path = _place(self._function, repr(self._options), _signature(arguments))
+        structure, kinds = _signature(arguments)
+        path = _place(self._function, repr(self._options), structure, repr(kinds))
         if path and (found := _load(path, arguments)):
             return _Found(found)
         if not (path and _can_write(path.parent)):
@@ -90,8 +92,9 @@ class _Wanted:
 
 
 def _signature(arguments: Any) -> Any:
+    """Kept cheap, since scoring a host simulator takes one at every step."""
     leaves, structure = jax.tree.flatten(arguments)
-    return structure, tuple((jax.numpy.shape(x), str(jax.numpy.result_type(x))) for x in leaves)
+    return structure, tuple((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
 
 
 class _Describer(pickle.Pickler):

@@ -35,11 +35,8 @@ def narrowed(batch: Batch, squads: Squads, *, by_agent: bool) -> Batch:
     def of_members(leaf: Array) -> Array:
         return leaf[:, np.arange(len(squads.members))[:, None], squads.members]
 
-    team, state, scale = (
-        batch.observation.alive,
-        batch.observation.state,
-        squads.stands_for[:, None],
-    )
+    team, state = batch.observation.alive, batch.observation.state
+    scale = squads.stands_for[:, None]
     own = replace(batch.observation, state=None), batch.decision, batch.critic_memory, batch.weight
     seen, decision, critic_memory, weight = jax.tree.map(of_members, own)
     learned = batch.advantage, batch.value, batch.value_target, batch.value_weight
