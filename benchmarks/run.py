@@ -190,8 +190,10 @@ class Benchmark:
                 flags = f"--tasks {task} --seed {seed} --steps"
                 table.add("one run", {"steps/s": rate(f"{flags} {2 * steps}", PAIR)})
                 with ThreadPoolExecutor() as pool:
-                    apart = pool.map(rate, [f"{flags} {steps}"] * 2, [CORES[:1], CORES[1:2]])
-                    table.add("two runs", {"steps/s": sum(apart)})
+                    apart = [*pool.map(rate, [f"{flags} {steps}"] * 2, [CORES[:1], CORES[1:2]])]
+                table.add("two runs", {"steps/s": sum(apart)})
+                # A virtual machine's cores differ, and one run goes at the pace of the slower.
+                table.add("2 x slower", {"steps/s": 2 * min(apart)})
             for part, micros in alone(task).items():
                 table.add(part, {"steps/s": 1e6 / micros})
             table.show()
