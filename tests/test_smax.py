@@ -183,6 +183,18 @@ def test_short_sight_hides_rows_and_withdraws_attacks_on_them(history, ours):
     assert (attacks & ~near[..., ALLIES:]).any()
 
 
+def test_flicker_hides_enemies_alone_and_the_mask_tells_nothing_of_them(history, ours):
+    env = make_env(f"smax:{LINE_UP},flicker=0.7")
+    keys = jax.random.split(KEY, len(ours.alive))
+    seen = jax.device_get(jit(jax.vmap(env.observe))(keys, history))
+    np.testing.assert_array_equal(seen.visible[..., :ALLIES], ours.visible[..., :ALLIES])
+    shown, in_sight = seen.visible[..., ALLIES:], ours.visible[..., ALLIES:]
+    assert not shown[~in_sight].any()
+    assert shown[in_sight].mean() == pytest.approx(0.3, abs=0.06)
+    attacks, usual = seen.action_mask[..., -ENEMIES:], ours.action_mask[..., -ENEMIES:]
+    np.testing.assert_array_equal(attacks, np.where(shown, usual, seen.alive[..., None]))
+
+
 @pytest.mark.parametrize("target", range(ENEMIES))
 def test_an_attack_hurts_the_unit_in_its_target_row(battle, target):
     places = np.float32([[16, 16], [4, 4], [4, 16], [4, 28], [20, 16], [16, 20], [16, 12]])

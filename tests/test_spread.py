@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -100,3 +101,41 @@ def test_flicker_hides_others_at_its_rate_and_independently():
     assert visible[:, :, 0].all()
     np.testing.assert_allclose(others.mean(0), 0.2, atol=0.03)
     np.testing.assert_allclose(np.corrcoef(others.T), np.eye(6), atol=0.07)
+
+
+def played(task, steps):
+    """States and observations, with nobody pushing."""
+    env = make_env(task)
+
+    def step(state, _):
+        after, _ = env.step(KEY, state, np.zeros(env.size.agents, int))
+        return after, (state, env.observe(KEY, state))
+
+    return jax.device_get(jax.lax.scan(step, env.reset(KEY), length=steps)[1])
+
+
+def test_drifting_landmarks_follow_a_straight_line_folded_into_the_field():
+    states, _ = played("spread:4,drift=0.6", 100)
+    np.testing.assert_allclose(np.hypot(*states.courses[0].T), 0.6, rtol=1e-5)
+    straight = states.landmarks[0] + 0.1 * np.arange(100)[:, None, None] * states.courses[0]
+    folded = 0.8 - np.abs((straight + 0.8) % 3.2 - 1.6)
+    np.testing.assert_allclose(states.landmarks, folded, atol=1e-4)
+    assert np.abs(straight).max() > 3
+
+
+def test_a_blackout_hides_all_others_between_glimpses():
+    _, seen = played("spread:2,blackout=3", 11)
+    lit = np.array([1, 1, 0, 0, 0, 1, 1, 0, 0, 0, 1], bool)
+    assert seen.visible[..., 0].all()
+    assert (seen.visible[..., 1:] == lit[:, None, None]).all()
+
+
+def test_unrevealed_rows_are_zeros_and_nothing_else_changes():
+    (_, told), (_, untold) = (
+        played(f"spread:3,sight=0.8,reveal={reveal}", 3) for reveal in ("true", "false")
+    )
+    assert told.entities[~told.visible].any(-1).all()
+    assert not told.visible.all()
+    assert_trees_close(
+        untold, replace(told, entities=told.entities * told.visible[..., None]), 1e-6
+    )

@@ -18,8 +18,9 @@ from ma2rl.core.task_names import LIST_ADVICE, Task, standard_name
 from ma2rl.core.user_code import find_source
 from ma2rl.envs import factories, tasks
 from ma2rl.envs.adapters.sides import Sides
-from ma2rl.envs.base import Env, Family
+from ma2rl.envs.base import Env, Family, check_switch
 from ma2rl.envs.host import HostEnv
+from ma2rl.envs.unrevealed import Unrevealed
 
 __all__ = [
     "AnyEnv",
@@ -62,6 +63,7 @@ def identity(text: str) -> Hashable:
     if family := _family(task):
         parameters = inspect.signature(family.make).parameters
         defaults = {(key, parameter.default) for key, parameter in parameters.items()}
+        defaults.add(("reveal", True))
         # spread:03 is spread:3, and a line-up against itself needs no second half.
         name = re.sub(r"^(.+)_vs_\1$", r"\1", task.name.lstrip("0"))
         return family.name, name, frozenset(task.options.items() - defaults)
@@ -89,11 +91,21 @@ def make_env(
         factory = functools.partial(factories.called_with_options, family.name, make, task.options)
     else:
         sides.check_none(text)
-        factories.check_options(family.name, family.make, task.options, skip=1)
-        env: AnyEnv = family.make(task.name, **task.options)
-        return dataclasses.replace(env, task=text) if isinstance(env, HostEnv) else env
+        return _built_in(family, task, text)
     compiled = family is not None and family.foreign == "compiled"
     return factories.open_factory(text, factory, run, sides, strict=strict, known_compiled=compiled)
+
+
+def _built_in(family: Family, task: Task, text: str) -> AnyEnv:
+    options = dict(task.options)
+    reveal = check_switch("reveal", options.pop("reveal", True))
+    factories.check_options(family.name, family.make, options, skip=1)
+    env: AnyEnv = family.make(task.name, **options)
+    if not isinstance(env, HostEnv):
+        return env if reveal else Unrevealed(env)
+    if not reveal:
+        raise InputError(f"{family.name} tasks are not compiled in, and have no option reveal.")
+    return dataclasses.replace(env, task=text)
 
 
 class Catalogue:

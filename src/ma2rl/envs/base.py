@@ -118,10 +118,20 @@ def check_team_size(count: int) -> int:
 
 
 def check_time_limit(value: object) -> int:
-    steps = check_option("time_limit", value, 1, MAX_TIME_LIMIT)
+    return check_steps("time_limit", value, low=1)
+
+
+def check_steps(name: str, value: object, *, low: int) -> int:
+    steps = check_option(name, value, low, MAX_TIME_LIMIT)
     if not steps.is_integer():
-        raise InputError(f"The option time_limit must be a whole number of steps, not {value!r}.")
+        raise InputError(f"The option {name} must be a whole number of steps, not {value!r}.")
     return int(steps)
+
+
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"The option {name} must be true or false, not {value!r}.")
+    return value
 
 
 def check_option(name: str, value: object, low: float, high: float) -> float:

@@ -16,6 +16,8 @@ from ma2rl.envs.base import (
     Env,
     Family,
     check_option,
+    check_steps,
+    check_switch,
     check_team_size,
     check_time_limit,
     own_row_first,
@@ -30,6 +32,10 @@ CONTACT_DISTANCE = 0.3
 CONTACT_FORCE = 100.0
 CONTACT_SOFTNESS = 0.001
 OFFSET_SCALE = 2.0
+# Landmarks lie within this of the centre, along each axis.
+FIELD = 0.8
+# Steps of sight between blackouts: the fewest that show a speed.
+GLIMPSE = 2
 
 LAYOUT = Layout(
     family="spread",
@@ -45,6 +51,8 @@ class SpreadState(eqx.Module):
     velocities: Float[Array, "agent 2"]
     landmarks: Float[Array, "landmark 2"]
     time: Int[Array, ""]
+    courses: Float[Array, "landmark 2"] | None = None
+    """The landmarks' velocities, if they drift."""
 
 
 class Spread(Env[SpreadState]):
@@ -60,18 +68,24 @@ class Spread(Env[SpreadState]):
         flicker: float = 0.0,
         time_limit: int = TIME_LIMIT,
         continuous: bool = False,
+        drift: float = 0.0,
+        blackout: int = 0,
     ) -> None:
-        if not isinstance(continuous, bool):
-            raise InputError(f"The option continuous must be true or false, not {continuous!r}.")
-        self.layout = CONTINUOUS_LAYOUT if continuous else LAYOUT
+        self.layout = CONTINUOUS_LAYOUT if check_switch("continuous", continuous) else LAYOUT
         self.size = Size(agents=check_team_size(agents), rows=2 * agents)
         self.sight = check_option("sight", sight, 0, math.inf)
         self.flicker = check_option("flicker", flicker, 0, 1)
         self.time_limit = check_time_limit(time_limit)
+        self.drift = check_option("drift", drift, 0, FIELD / TIME_STEP)
+        self.blackout = check_steps("blackout", blackout, low=0)
 
     def reset(self, key: PRNGKeyArray) -> SpreadState:
         agents, landmarks = jax.random.uniform(key, (2, self.size.agents, 2), minval=-1, maxval=1)
-        return SpreadState(agents, jnp.zeros_like(agents), 0.8 * landmarks, jnp.int32(0))
+        courses = None
+        if self.drift:
+            angles = math.tau * jax.random.uniform(jax.random.fold_in(key, 1), (self.size.agents,))
+            courses = self.drift * jnp.column_stack([jnp.cos(angles), jnp.sin(angles)])
+        return SpreadState(agents, jnp.zeros_like(agents), FIELD * landmarks, jnp.int32(0), courses)
 
     def observe(self, key: PRNGKeyArray, state: SpreadState) -> Observation:
         agents, rows, _ = self.size
@@ -94,6 +108,8 @@ class Spread(Env[SpreadState]):
         visible = distances <= self.sight
         if self.flicker:
             visible &= jax.random.uniform(key, visible.shape) >= self.flicker
+        if self.blackout:
+            visible &= state.time % (GLIMPSE + self.blackout) < GLIMPSE
         return Observation.of_team(entities, visible | own, np.ones(self.layout.own_options, bool))
 
     def step(
@@ -105,9 +121,9 @@ class Spread(Env[SpreadState]):
         forces = pushes + _contact_forces(state.positions)
         velocities = VELOCITY_KEPT * state.velocities + TIME_STEP * forces
         positions = state.positions + TIME_STEP * velocities
-        time = state.time + 1
+        time, (landmarks, courses) = state.time + 1, _drifted(state)
 
-        uncovered = _distances(state.landmarks, positions).min(-1).sum()
+        uncovered = _distances(landmarks, positions).min(-1).sum()
         # Ordered pairs, each agent with itself included: that is how the original counts.
         collisions = (_distances(positions, positions) < CONTACT_DISTANCE).sum()
         outcome = Outcome(
@@ -116,7 +132,16 @@ class Spread(Env[SpreadState]):
             truncated=time >= self.time_limit,
             won=jnp.array(False),
         )
-        return SpreadState(positions, velocities, state.landmarks, time), outcome
+        return SpreadState(positions, velocities, landmarks, time, courses), outcome
+
+
+def _drifted(state: SpreadState) -> tuple[Array, Array | None]:
+    """The next landmarks and their courses. They bounce off the field's edge."""
+    if state.courses is None:
+        return state.landmarks, None
+    ahead = state.landmarks + TIME_STEP * state.courses
+    beyond = ahead - jnp.clip(ahead, -FIELD, FIELD)
+    return ahead - 2 * beyond, jnp.where(beyond == 0, state.courses, -state.courses)
 
 
 def _distances(a: Float[Array, "a 2"], b: Float[Array, "b 2"]) -> Float[Array, "a b"]:
@@ -136,10 +161,12 @@ def _make(
     flicker: float = 0.0,
     time_limit: int = TIME_LIMIT,
     continuous: bool = False,
+    drift: float = 0.0,
+    blackout: int = 0,
 ) -> Spread:
     if not name.isdecimal():
         raise InputError(f"Spread takes a number of agents, such as spread:3, not {name!r}.")
-    return Spread(int(name), sight, flicker, time_limit, continuous)
+    return Spread(int(name), sight, flicker, time_limit, continuous, drift, blackout)
 
 
 FAMILY = Family(
@@ -149,6 +176,9 @@ FAMILY = Family(
         "spread:3": "3 agents cover 3 landmarks; any number works",
         "spread:3,sight=0.8": "entities further than 0.8 are hidden",
         "spread:3,flicker=0.8": "each other entity is hidden with probability 0.8, anew each step",
+        "spread:3,drift=0.6": "landmarks move 0.06 a step, and bounce off the edge",
+        "spread:3,blackout=10": "all else is seen for 2 steps, then hidden for 10, and so on",
+        "spread:3,reveal=false": "in any built-in task: not even training knows the hidden rows",
         "spread:3,continuous=true": "an action is a force along each axis, from -1 to 1",
         "spread:3,time_limit=50": "episodes of 50 steps, in place of 25",
     },

@@ -61,8 +61,11 @@ class Smax(Env[Battle]):
     layout = LAYOUT
     has_wins = True
 
-    def __init__(self, name: str, sight: float = 1.0, time_limit: int = 100) -> None:
+    def __init__(
+        self, name: str, sight: float = 1.0, time_limit: int = 100, flicker: float = 0.0
+    ) -> None:
         self.sight = check_option("sight", sight, 0, 100)
+        self.flicker = check_option("flicker", flicker, 0, 1)
         self.time_limit = check_time_limit(time_limit)
         allies, enemies, self.redrawn = parse_line_up(name)
         self.size = Size(len(allies), len(allies) + len(enemies), len(enemies))
@@ -110,11 +113,17 @@ class Smax(Env[Battle]):
         sight = self.sight * units.stat(rules.SIGHT)[:agents, None]  # The enemy keeps its own.
         visible = living & ((distances < sight) | own.T)
         in_range = distances < units.stat(rules.REACH)[:agents, None]
+        attacks = visible & in_range
+        if self.flicker:
+            shown = jax.random.uniform(key, visible.shape) >= self.flicker
+            visible &= shown | (np.arange(rows) < agents)
+            # Or the mask would tell which hidden enemies are alive and in range. A miss is wasted.
+            attacks = alive[:, None] & (in_range | ~visible)
         moves = alive[:, None] | (np.arange(len(LAYOUT.own_actions)) == rules.STOP)
         return Observation.of_team(
             jnp.where(living[..., None], entities, 0.0),
             visible,
-            jnp.concatenate([moves, (visible & in_range)[:, agents:]], axis=-1),
+            jnp.concatenate([moves, attacks[:, agents:]], axis=-1),
             alive=alive,
             target_rows=np.arange(agents, rows),
         )
@@ -171,6 +180,7 @@ FAMILY = Family(
         "smax:7m_vs_9m": "any line-up of " + ", ".join(f"{k} {v}" for k, v in UNITS.items()),
         "smax:smacv2_5_units": "5 a side, with types and places redrawn each episode",
         "smax:2s3z,sight=0.6": "the learners' sight range times 0.6",
+        "smax:2s3z,flicker=0.8": "each enemy is hidden 80% of the time, and may be shot at blind",
         "smax:2s3z,time_limit=200": "in place of 100; as in JaxMARL, a battle gets one step more",
     },
 )
