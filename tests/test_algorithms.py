@@ -19,6 +19,7 @@ from ma2rl.checks import properties
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import SIZE
 from ma2rl.checks.subject import CHUNK, PADDED, Subject, observing
+from ma2rl.core.types import Hindsight
 
 # The published layers, narrowed. test_baselines.py runs them at their full width.
 SIZES = {"default": {}, "paper": {"width": 6, "hidden": 12}}
@@ -42,6 +43,7 @@ class Case:
 
 CASES = [Case(algo, preset) for algo in BUILT_IN for preset in SIZES]
 CASES += [Case("updet", "default", memory_token=True), Case("ma2rl", "default", rounds=2)]
+CASES += [Case("ma2rl", "default", tracks=False)]
 # An update is slow to compile, and an ablation's compact layers are a part of MA2RL's.
 UPDATED_CASES = [c for c in CASES if c.preset == "paper" or not c.algo.startswith("ma2rl-")]
 
@@ -60,9 +62,9 @@ def nonzero_stages(network):
     }
 
 
-def test_all_nine_algorithms_are_checked():
+def test_all_ten_algorithms_are_checked():
     variants = {"ma2rl", "ma2rl-no-de", "ma2rl-no-re", "ma2rl-no-mae"}
-    assert set(BUILT_IN) == variants | {"dt2gs", "updet", "asn", "mappo", "pqn-vdn"}
+    assert set(BUILT_IN) == variants | {"dt2gs", "updet", "asn", "mappo", "ma2cl", "pqn-vdn"}
 
 
 @each(CASES)
@@ -153,7 +155,9 @@ def test_check_algorithm_stops_at_the_first_failure():
 def _gradients(actor):
     view, truth = views()
     noise = actor.blank_noise(SIZE.rows)
-    noise = replace(noise, normal=noise.normal + 0.5)
+    if hasattr(noise, "normal"):
+        noise = replace(noise, normal=noise.normal + 0.5)
+    truth = replace(truth, hindsight=Hindsight(jnp.zeros(SIZE.rows), truth.present))
 
     def terms(actor):
         percept = actor.perceive(view, noise)
@@ -168,7 +172,7 @@ def _gradients(actor):
 
 INFERENCE = {"encoder", "gru", "masked_head"}
 ACTING = INFERENCE | {"skill_head", "action_decoder"}
-STAGES = ACTING | {"decoder", "separate_decoder", "state_vae"}
+STAGES = ACTING | {"decoder", "separate_decoder", "state_vae", "tracker"}
 AUTOENCODING = {
     "observation_vae": {"encoder", "decoder"},
     "state_vae": {"state_vae"},
@@ -176,17 +180,28 @@ AUTOENCODING = {
     "reconstruction": INFERENCE,  # Eq. 6 must leave the state VAE alone.
 }
 GUESSING = {"inference": INFERENCE | {"decoder"}}
+CHOOSING = {"gru", "skill_head", "action_decoder"}
+TRACKING = {name: {"tracker"} for name in ("inference", "doubt", "existence")}
+
+
+def untracked(algo, **more):
+    return Case(algo, "default", tracks=False, **more)
 
 
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
         (Case("ma2rl", "paper"), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
-        (Case("ma2rl", "default"), {"policy": ACTING, **AUTOENCODING, **GUESSING}),
-        (Case("ma2rl", "default", beliefs=False), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
-        (Case("ma2rl-no-de", "default"), {"policy": ACTING, **AUTOENCODING}),
-        (Case("ma2rl-no-re", "default"), {"policy": ACTING | {"separate_decoder"}, **AUTOENCODING}),
-        (Case("ma2rl-no-mae", "default"), {"policy": ACTING}),
+        (untracked("ma2rl"), {"policy": ACTING, **AUTOENCODING, **GUESSING}),
+        (untracked("ma2rl", beliefs=False), {"policy": ACTING | {"decoder"}, **AUTOENCODING}),
+        (Case("ma2rl", "default", beliefs=False), {"policy": CHOOSING}),
+        (untracked("ma2rl-no-de"), {"policy": ACTING, **AUTOENCODING}),
+        (untracked("ma2rl-no-re"), {"policy": ACTING | {"separate_decoder"}, **AUTOENCODING}),
+        (untracked("ma2rl-no-mae"), {"policy": ACTING}),
+        (Case("ma2rl", "default"), {"policy": CHOOSING, **TRACKING}),
+        (Case("ma2rl-no-de", "default"), {"policy": CHOOSING, **TRACKING}),
+        (Case("ma2rl-no-re", "default"), {"policy": CHOOSING | {"tracker"}}),
+        (Case("ma2rl-no-mae", "default"), {"policy": CHOOSING}),
     ],
     ids=lambda value: repr(value) if isinstance(value, Case) else "stages",
 )
@@ -197,12 +212,13 @@ def test_each_loss_trains_its_own_stages_and_no_ablated_one(case, expected):
 
 @pytest.mark.parametrize(("algo", "teacher"), [("ma2rl", "inference"), ("ma2rl-no-re", "policy")])
 def test_trust_has_one_teacher_and_the_policy_loss_trains_the_tags(algo, teacher):
-    gradients = _gradients(Case(algo, "default").subject.networks.actor)
+    gradients = _gradients(untracked(algo).subject.networks.actor)
     taught = {name: nonzero_stages(each.beliefs) for name, each in gradients.items()}
     assert {name for name, stages in taught.items() if "trust" in stages} == {teacher}
     assert taught["policy"] >= {"guess_tag", "doubt_tag"}
 
 
+# Through its skill alone, the tracks of ma2rl-no-de reach no replayed score.
 @each([case for case in CASES if case.algo.startswith("ma2rl")])
 def test_hidden_rows_matter_only_to_the_variants_that_fill_them(case):
     rollout = case.subject.rollout

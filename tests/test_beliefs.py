@@ -1,4 +1,4 @@
-"""The beliefs about hidden rows, against the world's own bookkeeping."""
+"""The beliefs of `--tracks false`, against the world's own bookkeeping."""
 
 from dataclasses import replace
 
@@ -46,7 +46,11 @@ def world():
 
 
 def actor_with_trust(logit):
-    actor = Blueprint.of(find_algorithm("ma2rl"), {}, LAYOUT, Size(1, ROWS)).build().actor
+    actor = (
+        Blueprint.of(find_algorithm("ma2rl"), {"tracks": False}, LAYOUT, Size(1, ROWS))
+        .build()
+        .actor
+    )
     trust = jax.tree.map(
         lambda leaf: np.full_like(leaf, logit * (leaf.ndim == 1)), actor.beliefs.trust
     )

@@ -15,7 +15,7 @@ from skirmish import quick_jit, settings_for, shaken
 
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.core.errors import InputError
-from ma2rl.core.types import Observation, Size
+from ma2rl.core.types import Geometry, Observation, Size
 from ma2rl.envs.tasks import spread
 from ma2rl.export import onnx as export
 from ma2rl.nn import Scaling
@@ -94,10 +94,28 @@ def test_whole_episodes_match_at_sizes_never_trained_on(algo, layout):
 
 @pytest.mark.parametrize(
     ("algo", "more"),
-    [("ma2rl", {"preset": "paper"}), ("ma2rl", {"rounds": 2}), ("updet", {"memory_token": True})],
+    [
+        *(("ma2rl", more) for more in ({"preset": "paper"}, {"tracks": False}, {"rounds": 2})),
+        ("updet", {"memory_token": True}),
+    ],
 )
 def test_optional_layers_match(algo, more):
     assert_plays_alike(make_policy(algo, TARGETED, **more), UNSEEN[1:])
+
+
+def test_a_caller_can_tell_a_reckoning_model_which_action_it_took():
+    layout = dataclasses.replace(UNTARGETED, geometry=Geometry(("dx", "dy")))
+    policy, (entities, visible, _) = make_policy("ma2rl", layout), random_episode(layout, UNSEEN[1])
+    session = onnxruntime.InferenceSession(export.to_onnx(policy))
+    start = json.loads(session.get_modelmeta().custom_metadata_map["ma2rl"])["last_action"]
+    forced = np.eye(5, dtype=bool)  # An action for each of the five agents
+    _, expected = policy.act(entities[0], visible[0], action_mask=forced)
+    feed = {"entities": entities[0], "visible": visible[0], "memory": np.zeros_like(expected)}
+    logits, memory = session.run(["logits", "next_memory"], feed)
+    record = memory.reshape(5, -1)[:, start : start + 5]
+    np.testing.assert_array_equal(record, np.eye(5)[logits.argmax(-1)])
+    record[:] = forced
+    assert_allclose(memory, expected, atol=1e-4)
 
 
 def test_operations_that_no_algorithm_needs_yet_are_lowered_faithfully():

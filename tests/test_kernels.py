@@ -53,6 +53,16 @@ def test_batched_products_on_both_sides_of_each_threshold(rows, terms, columns):
     check(jnp.matmul, (4, rows, terms), (4, terms, columns))
 
 
+def test_operations_inside_a_scan():
+    def scanned(weight, steps):
+        def step(state, x):
+            return jnp.concatenate([state[:, 1:], x.sum(0)[:, None]], 1), state @ weight
+
+        return jax.lax.scan(step, steps[0].T, steps)[1]
+
+    check(scanned, (3, 2), (4, 3, 5))
+
+
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [

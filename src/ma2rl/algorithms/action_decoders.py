@@ -30,13 +30,13 @@ class CompactDecoder(eqx.Module):
     target_query: Linear | None
     counted: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, layout: Layout, settings: NoMAESettings, rng: Rng) -> None:
+    def __init__(self, layout: Layout, settings: NoMAESettings, rng: Rng, *, past: int = 0) -> None:
         width, heads, hidden = settings.width, settings.heads, settings.hidden
         self.counted = layout.columns(layout.counted)
         gain = settings.hidden_gain
         self.own_query = Linear(width, heads * width, rng=rng, gain=gain)
         self.skill_query = Linear(settings.skills, width, rng=rng, gain=gain)
-        inputs = (heads + 2) * width + len(self.counted) + settings.own_memory
+        inputs = (heads + 2) * width + len(self.counted) + past
         self.hidden = HiddenLayer(inputs, settings, rng)
         self.further_rounds = further_rounds(settings, rng)
         self.own_logits = Linear(hidden, layout.own_scores, rng=rng, gain=own_action_gain(settings))
@@ -51,16 +51,17 @@ class CompactDecoder(eqx.Module):
         rows: Float[Array, "row width"],
         mask: Bool[Array, " row"],
         skill: Float[Array, " skill"],
-        own_past: Float[Array, " own_memory"],
+        past: Float[Array, " past"] | None = None,
+        log_prior: Float[Array, " row"] | None = None,
     ) -> LogitsAndAttention:
         # Eq. 9 for the own row, and eq. 10 and 11 as one more head.
         queries = jnp.concatenate([self.own_query(own), self.skill_query(skill)])
-        pooled, weights = attend(queries.reshape(-1, len(own)), rows, mask)
+        pooled, weights = attend(queries.reshape(-1, len(own)), rows, mask, log_prior)
         # Eq. 12, with a hidden layer. A dot product lets the skill choose among targets.
-        summary = jnp.concatenate([own, pooled.ravel(), log_counts(view, self.counted), own_past])
-        hidden = self.hidden(summary)
+        summary = [own, pooled.ravel(), log_counts(view, self.counted)]
+        hidden = self.hidden(jnp.concatenate(summary if past is None else [*summary, past]))
         for further_round in self.further_rounds:
-            hidden = further_round(hidden, rows, mask)
+            hidden = further_round(hidden, rows, mask, log_prior)
         logits = self.own_logits(hidden)
         if self.target_query is not None:
             row_logits = rows @ self.target_query(hidden)
@@ -100,7 +101,6 @@ class PublishedDecoder(eqx.Module):
         rows: Float[Array, "row feature"],
         mask: Bool[Array, " row"],
         skill: Float[Array, " skill"],
-        own_past: Float[Array, " own_memory"],
     ) -> LogitsAndAttention:
         values = self.value(rows)
         by_row, weights = multi_head_attention(  # Eq. 9

@@ -1,4 +1,4 @@
-"""A belief for each hidden row, which the paper lacks: one Gaussian cannot say who is where.
+"""The beliefs of `--tracks false`, which policies of format 1 have.
 
 An agent keeps each row as it last saw it. Its guess at a hidden row lies between that sighting and
 what the decoder expects of any hidden row. One layer, shared by all rows, learns where.
@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ma2rl.algorithms.settings import NoMAESettings
+from ma2rl.algorithms.tables import as_offset, is_own, widened, with_distances
 from ma2rl.core.types import Layout, View
 from ma2rl.nn import Linear, Rng
 from ma2rl.nn.layers import parameter
@@ -23,7 +24,7 @@ INITIAL_TRUST = 3.0
 # Each row as last seen, with offsets from the world's origin, and then the sighting's age: 1 while
 # the row is in sight, and 0 if it never was. Any further columns are zero.
 Sightings = Float[Array, "row column"]
-# Sightings, with the recurrent states in row 0: an agent needs no belief about itself.
+# Sightings, with the recurrent state in row 0: an agent needs no belief about itself.
 Packed = Float[Array, "row column"]
 
 
@@ -41,7 +42,7 @@ class Beliefs(eqx.Module):
     state_width: int = eqx.field(static=True)
 
     def __init__(self, layout: Layout, settings: NoMAESettings, rng: Rng) -> None:
-        self.layout, self.state_width = layout, settings.memory + settings.own_memory
+        self.layout, self.state_width = layout, settings.memory
         self.trust = Linear(len(layout.features) + 1, 1, rng=rng, gain=0.01)
         self.guess_tag, self.doubt_tag = (parameter(np.zeros(settings.width)) for _ in range(2))
 
@@ -50,15 +51,17 @@ class Beliefs(eqx.Module):
         return max(self.state_width, len(self.layout.features) + 1)
 
     def pack(self, state: Float[Array, " memory"], sightings: Sightings) -> Packed:
-        return jnp.where(_own_row(sightings), self._widened(state), sightings)
+        return jnp.where(
+            is_own(sightings.shape[0])[:, None], widened(state, self.columns), sightings
+        )
 
     def unpack(self, memory: Packed) -> tuple[Float[Array, " memory"], Sightings]:
-        sightings = jnp.where(_own_row(memory), 0.0, jax.lax.stop_gradient(memory))
+        sightings = jnp.where(is_own(memory.shape[0])[:, None], 0.0, jax.lax.stop_gradient(memory))
         return memory[0, : self.state_width], sightings
 
     def sighted(self, view: View) -> Sightings:
         """What this step alone shows."""
-        rows = self._widened(view.entities + self._own_place(view)) + self._is_age
+        rows = widened(view.entities + self._own_place(view), self.columns) + self._is_age
         return jnp.where(view.visible[:, None], rows, 0.0)
 
     def updated(self, old: Sightings, new: Sightings) -> Sightings:
@@ -67,7 +70,7 @@ class Beliefs(eqx.Module):
 
     def guess(self, sightings: Sightings, view: View, expected: Float[Array, "1 feature"]) -> Guess:
         rows, age = sightings[:, : len(self.layout.features)], self._age(sightings)
-        rows = self._with_distances(rows - self._own_place(view))
+        rows = with_distances(self.layout, rows - self._own_place(view))
         cues = jnp.concatenate([rows, jnp.log(jnp.maximum(age, 1))], axis=-1)
         trust = jnp.where(age > 0, jax.nn.sigmoid(self.trust(cues) + INITIAL_TRUST), 0.0)
         return Guess(expected + trust * (rows - expected), 1 - trust)
@@ -84,29 +87,5 @@ class Beliefs(eqx.Module):
         column = len(self.layout.features)
         return sightings[:, column : column + 1]
 
-    def _widened(self, values: Float[Array, "*row narrow"]) -> Float[Array, "*row column"]:
-        """With zeros on the right. Export does not cover `jnp.pad`."""
-        zeros = jnp.zeros((*values.shape[:-1], self.columns - values.shape[-1]))
-        return jnp.concatenate([values, zeros], axis=-1)
-
     def _own_place(self, view: View) -> Float[Array, " feature"]:
-        """The agent's position, in the offset columns. Zero if the task does not give it."""
-        layout, geometry = self.layout, self.layout.geometry
-        carry = np.zeros((len(layout.features),) * 2, np.float32)
-        if geometry is not None and geometry.position is not None:
-            scale = geometry.offset_scale / geometry.position_scale
-            carry[layout.columns(geometry.position), layout.columns(geometry.offset)] = scale
-        place = view.entities[0] @ carry
-        return place if view.stretch is None else view.stretch * place
-
-    def _with_distances(self, rows: Float[Array, "row feature"]) -> Float[Array, "row feature"]:
-        layout, geometry = self.layout, self.layout.geometry
-        if geometry is None or geometry.distance is None:
-            return rows
-        dx, dy = (rows[:, column : column + 1] for column in layout.columns(geometry.offset))
-        is_distance = np.array(layout.features) == geometry.distance
-        return jnp.where(is_distance, jnp.sqrt(dx * dx + dy * dy), rows)
-
-
-def _own_row(table: Float[Array, "row column"]) -> Array:
-    return jnp.arange(table.shape[0])[:, None] == 0
+        return as_offset(self.layout, view.entities[0], view.stretch)

@@ -1,4 +1,7 @@
-"""MA2RL (arXiv 2502.17046), with its ablations as variants of the one model."""
+"""MA2RL (arXiv 2502.17046), as its paper designs it, and its ablations.
+
+By default they act through `tracking.py` instead.
+"""
 
 import functools
 from typing import Literal, NamedTuple
@@ -20,9 +23,10 @@ from ma2rl.algorithms.settings import (
     NoReuseSettings,
     VAESettings,
 )
+from ma2rl.algorithms.tracking import Teacher, TrackingActor
 from ma2rl.core.network import ActorCritic, Losses, Memory, Network, Output
 from ma2rl.core.types import Layout, Size, View
-from ma2rl.nn import GRU, MLP, Gaussian, Linear, MinimalGRU, Rng, gumbel_softmax, masked_mean
+from ma2rl.nn import GRU, MLP, Gaussian, Linear, Rng, gumbel_softmax, masked_mean
 
 # Which decoder fills hidden rows: the observation VAE's (eq. 8), one of their own, or none.
 Filling = Literal["reused", "separate", "none"]
@@ -35,13 +39,11 @@ class Percept(NamedTuple):
     rows: Float[Array, "row width"]
     observed: Gaussian
     gru_input: Float[Array, " gates"]
-    own_input: Float[Array, " own_gates"]
     sightings: Sightings | None
 
 
 class Recalled(NamedTuple):
     state: Float[Array, " memory"]
-    own_past: Float[Array, " own_memory"]
     sightings: Sightings | None
 
 
@@ -54,7 +56,6 @@ class MA2RL(Network):
     skill_head: Linear
     separate_decoder: MLP | None
     beliefs: Beliefs | None
-    own_memory: MinimalGRU | None
     action_decoder: CompactDecoder | PublishedDecoder
     state_vae: RowVAE | None
     filling: Filling = eqx.field(static=True)
@@ -98,15 +99,11 @@ class MA2RL(Network):
         self.separate_decoder = mlp(decoder_sizes) if filling == "separate" else None
         believing = isinstance(settings, NoReuseSettings) and settings.beliefs and compact
         self.beliefs = Beliefs(layout, settings, rng) if believing else None
-        # The GRU reaches the actions only through the skill, and cannot carry a cue to them. A path
-        # from it would, but what it reads changes with the team's size, and the own row does not.
-        own_width = settings.own_memory if compact else 0
-        self.own_memory = MinimalGRU(settings.width, own_width, rng=rng) if own_width else None
 
     def blank_memory(self, rows: int) -> Memory:
         if self.beliefs is not None:
             return jnp.zeros((rows, self.beliefs.columns))
-        return jnp.zeros(self.gru.width + (self.own_memory.width if self.own_memory else 0))
+        return jnp.zeros(self.gru.width)
 
     def blank_noise(self, rows: int) -> Noise:
         # Decoded rows differ by their noise alone, so the compact layers decode one for them all.
@@ -122,24 +119,16 @@ class MA2RL(Network):
         observed = Gaussian.from_output(self.encoder(rows)).product(view.visible)  # Eq. 2 and 3
         sample = observed.sample(noise.normal[OBSERVED_DRAW])
         sightings = None if self.beliefs is None else self.beliefs.sighted(view)
-        own = self.embed(view.entities[0])
-        own_input = self.own_memory.project(own) if self.own_memory else jnp.zeros(0)
-        return Percept(rows, observed, self.gru.project(sample), own_input, sightings)
+        return Percept(rows, observed, self.gru.project(sample), sightings)
 
     def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Recalled, Memory]:
         if self.beliefs is None or percept.sightings is None:
-            states = self._advanced(memory, percept)
-            return Recalled(*states, None), jnp.concatenate(states)
-        joined, sightings = self.beliefs.unpack(memory)
-        states = self._advanced(joined, percept)
+            state = self.gru.step(percept.gru_input, memory)  # Eq. 4
+            return Recalled(state, None), state
+        state, sightings = self.beliefs.unpack(memory)
+        state = self.gru.step(percept.gru_input, state)
         sightings = self.beliefs.updated(sightings, percept.sightings)
-        return Recalled(*states, sightings), self.beliefs.pack(jnp.concatenate(states), sightings)
-
-    def _advanced(self, joined: Array, percept: Percept) -> tuple[Array, Array]:
-        state, own_past = jnp.split(joined, [self.gru.width])
-        if self.own_memory:
-            own_past = self.own_memory.step(percept.own_input, own_past)
-        return self.gru.step(percept.gru_input, state), own_past  # Eq. 4
+        return Recalled(state, sightings), self.beliefs.pack(state, sightings)
 
     def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Noise) -> Output:
         masked = Gaussian.from_output(self.masked_head(recalled.state))  # Eq. 4
@@ -155,8 +144,7 @@ class MA2RL(Network):
             rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
 
         own = self.embed(view.entities[0])
-        # Eq. 9 to 12
-        logits, attention = self.action_decoder(view, own, rows, mask, skill, recalled.own_past)
+        logits, attention = self.action_decoder(view, own, rows, mask, skill)  # Eq. 9 to 12
         identified = self.beliefs is not None
         return Output(logits, skill, attention, inferred, identified, noise.having_chosen(skill))
 
@@ -207,33 +195,49 @@ class MA2RL(Network):
         return losses
 
 
+def _tracking(settings: NoMAESettings) -> bool:
+    return settings.tracks and settings.layers == "compact"
+
+
 def _loss_weights(settings: NoDecoderSettings) -> dict[str, float]:
     weights = vae_weights(settings) | {"reconstruction": settings.reconstruction_weight}
-    if isinstance(settings, MA2RLSettings):
-        weights["inference"] = settings.inference_weight
-    return weights
+    # An ablation has no such setting.
+    inference = getattr(settings, "inference_weight", MA2RLSettings.inference_weight)
+    return weights | dict.fromkeys(("inference", "doubt", "existence"), inference)
 
 
-def _variant(name: str, filling: Filling, own_settings: type[NoMAESettings]) -> Algorithm:
+def _loss_steps(settings: NoDecoderSettings) -> int | None:
+    return None if _tracking(settings) else vae_steps(settings)
+
+
+def _variant(
+    name: str, filling: Filling, teacher: Teacher, own_settings: type[NoMAESettings]
+) -> Algorithm:
     autoencoding = issubclass(own_settings, VAESettings)
 
     def build(layout: Layout, size: Size, settings: NoMAESettings, rng: Rng) -> ActorCritic:
         critic = shared_critic(layout, settings, rng)
+        actor: Network
         if layout.flat:
-            return ActorCritic(FlatActor(layout, settings, rng), critic)
-        actor = MA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
+            actor = FlatActor(layout, settings, rng)
+        elif not _tracking(settings):
+            actor = MA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
+        elif isinstance(settings, NoReuseSettings) and not settings.beliefs:
+            actor = TrackingActor(layout, settings, rng, teacher=None, fills=False)
+        else:
+            actor = TrackingActor(layout, settings, rng, teacher=teacher, fills=filling != "none")
         return ActorCritic(actor, critic)
 
     if not autoencoding:
         return Algorithm(name, build, settings=own_settings)
     return Algorithm(
-        name, build, settings=own_settings, loss_weights=_loss_weights, loss_steps=vae_steps
+        name, build, settings=own_settings, loss_weights=_loss_weights, loss_steps=_loss_steps
     )
 
 
 ALGORITHMS = (
-    _variant("ma2rl", "reused", MA2RLSettings),
-    _variant("ma2rl-no-de", "none", NoDecoderSettings),
-    _variant("ma2rl-no-re", "separate", NoReuseSettings),
-    _variant("ma2rl-no-mae", "none", NoMAESettings),
+    _variant("ma2rl", "reused", "inference", MA2RLSettings),
+    _variant("ma2rl-no-de", "none", "inference", NoDecoderSettings),
+    _variant("ma2rl-no-re", "separate", "policy", NoReuseSettings),
+    _variant("ma2rl-no-mae", "none", None, NoMAESettings),
 )

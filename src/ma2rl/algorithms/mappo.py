@@ -63,11 +63,15 @@ class MAPPO(Network):
     def blank_memory(self, rows: int) -> Memory:
         return jnp.zeros(self.gru.width)
 
-    def perceive(self, view: View, noise: Any) -> Percept:
+    def encode(self, view: View) -> Float[Array, " hidden"]:
         flat = view.entities[: self.size.rows].ravel()  # Any further rows are padding.
         hidden = self.input_norm(jnp.concatenate([flat, log_counts(view, self.counted)]))
         for linear, norm in self.layers:
             hidden = norm(jax.nn.relu(linear(hidden)))
+        return hidden
+
+    def perceive(self, view: View, noise: Any) -> Percept:
+        hidden = self.encode(view)
         return Percept(hidden, self.gru.project(hidden))
 
     def remember(self, percept: Percept, memory: Memory, noise: Any) -> tuple[Memory, Memory]:
@@ -84,13 +88,14 @@ class MAPPO(Network):
         return Output(scores)
 
 
+def make_critic(layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> Network:
+    if settings.layers == "compact":
+        return shared_critic(layout, settings, rng)
+    return MAPPO(layout, size, settings, rng, critic=True)
+
+
 def build(layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> ActorCritic:
-    compact = settings.layers == "compact"
-    critic = (
-        shared_critic(layout, settings, rng)
-        if compact
-        else MAPPO(layout, size, settings, rng, critic=True)
-    )
+    critic = make_critic(layout, size, settings, rng)
     return ActorCritic(MAPPO(layout, size, settings, rng), critic)
 
 

@@ -84,8 +84,9 @@ class FurtherRound(eqx.Module):
         hidden: Float[Array, " hidden"],
         rows: Float[Array, "row width"],
         mask: Bool[Array, " row"],
+        log_prior: Float[Array, " row"] | None = None,
     ) -> Float[Array, " hidden"]:
-        pooled, _ = attend(self.query(hidden).reshape(-1, rows.shape[-1]), rows, mask)
+        pooled, _ = attend(self.query(hidden).reshape(-1, rows.shape[-1]), rows, mask, log_prior)
         return hidden + jax.nn.relu(self.update(jnp.concatenate([hidden, pooled.ravel()])))
 
 

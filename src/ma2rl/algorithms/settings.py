@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ma2rl.core.settings import setting
+from ma2rl.objectives.settings import PPOSettings
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class LayerSettings:
 
 @dataclass(frozen=True)
 class RecurrentSettings(LayerSettings):
-    """For mappo, dt2gs, and ma2rl with its ablations."""
+    """For mappo, ma2cl, dt2gs, and ma2rl with its ablations."""
 
     memory: int = setting(16, "Width of the GRU.", low=1, high=2048)
 
@@ -41,7 +42,7 @@ class SkillSettings(RecurrentSettings):
 
 @dataclass(frozen=True)
 class VAESettings(SkillSettings):
-    """For dt2gs, ma2rl, ma2rl-no-de and ma2rl-no-re."""
+    """For dt2gs and, without tracks, ma2rl, ma2rl-no-de and ma2rl-no-re."""
 
     vae_weight: float = setting(0.01, "Weight of each VAE's loss (eq. 2).", stored=False)
     kl_weight: float = setting(
@@ -56,14 +57,14 @@ class VAESettings(SkillSettings):
 class NoMAESettings(SkillSettings):
     """For ma2rl and its ablations."""
 
-    own_memory: int = setting(
-        8, "Width of the memory of its own row that the compact actor acts on.", high=2048
+    tracks: bool = setting(
+        True, "Let the compact layers track each row, in place of the paper's autoencoders."
     )
 
 
 @dataclass(frozen=True)
 class NoDecoderSettings(NoMAESettings, VAESettings):
-    """For ma2rl, ma2rl-no-de and ma2rl-no-re."""
+    """For ma2rl, ma2rl-no-de and ma2rl-no-re, without tracks."""
 
     reconstruction_weight: float = setting(
         0.01, "Weight of the reconstruction loss (eq. 6).", stored=False
@@ -82,7 +83,7 @@ class MA2RLSettings(NoReuseSettings):
     """For ma2rl."""
 
     inference_weight: float = setting(
-        0.01, "Weight of the error in guessed hidden rows.", stored=False
+        0.01, "Weight of the losses that teach it to guess hidden rows.", stored=False
     )
 
 
@@ -91,6 +92,16 @@ class UPDeTSettings(LayerSettings):
     """For updet."""
 
     memory_token: bool = setting(False, "Give UPDeT the memory token of its original paper.")
+
+
+@dataclass(frozen=True)
+class ContrastSettings(PPOSettings):
+    """For ma2cl."""
+
+    contrast_weight: float = setting(0.1, "Weight of the contrastive loss.")
+    target_rate: float = setting(
+        0.01, "How far the target encoder follows, for each gradient step.", high=1
+    )
 
 
 # By their titles in the help.
@@ -104,6 +115,7 @@ GROUPS = {
     "ma2rl_belief": NoReuseSettings,
     "ma2rl_inference": MA2RLSettings,
     "updet": UPDeTSettings,
+    "ma2cl": ContrastSettings,
 }
 
 PAPER_PRESET: Mapping[str, Any] = {
@@ -111,7 +123,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "layers": "published",
     "hidden_norm": False,
     "beliefs": False,
-    "own_memory": 0,
+    "tracks": False,
     "scale_features": False,
     "width": 64,
     "heads": 3,

@@ -1,5 +1,6 @@
 """Holding a plug-in's networks to their contract by shapes alone, before anything is compiled."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic, Network, Output
-from ma2rl.core.types import CLOCK_DIALS, Layout, Size, View
+from ma2rl.core.types import CLOCK_DIALS, Hindsight, Layout, Size, View
 from ma2rl.core.user_code import blaming
 
 # The metrics policy_loss and value_loss are the objective's.
@@ -30,13 +31,14 @@ def _check(who: str, network: Network, view: View, scores: int, reason: str) -> 
     def step(memory: Any, noise: Any) -> Any:
         percept = network.perceive(view, noise)
         recalled, memory = network.remember(percept, memory, noise)
-        losses = network.losses(view, view, recalled, jax.random.key(0))
+        losses = network.losses(view, truth, recalled, jax.random.key(0))
         output = network.decide(view, percept, recalled, noise)
         if not isinstance(output, Output):
             raise InputError(f"{who} gives a {type(output).__name__} in place of a ma2rl.Output.")
         return output, memory, losses, network.statistics(noise)
 
     rows = len(view.visible)
+    truth = replace(view, hindsight=Hindsight(jnp.zeros(rows), view.visible))
     with blaming(who, "as JAX traced it", InputError):
         blank, noise = network.blank_memory(rows), network.blank_noise(rows)
         _check_blanks(who, blank, noise)
@@ -78,6 +80,8 @@ def _check_display(who: str, output: Output, view: View) -> None:
         ("skill", [(getattr(output.skill, "size", 0),)]),
         ("attention", [(rows,)]),
         ("inferred", [(rows, features), (1, features)]),
+        ("doubt", [(rows,)]),
+        ("existence", [(rows,)]),
     ):
         if (given := getattr(output, name)) is not None and given.shape not in allowed:
             raise InputError(

@@ -29,23 +29,29 @@ UNROLLED = 16
 
 
 def for_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, rewritten if the backend is a CPU. Scans and jits inside it stay as they are."""
+    """`function`, rewritten if the backend is a CPU. Jits inside it stay as they are."""
     if not rewrites_wanted():
         return function
 
     def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        jaxpr = traced.jaxpr.replace(eqns=[_rewrite(each) for each in traced.jaxpr.eqns])
-        results = core.jaxpr_as_fun(traced.replace(jaxpr=jaxpr))(*jax.tree.leaves(arguments))
+        results = core.jaxpr_as_fun(_rewritten(traced))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
+
+
+def _rewritten(program: Any) -> Any:
+    equations = [_rewrite(each) for each in program.jaxpr.eqns]
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
 
 def _rewrite(equation: Any) -> Any:
     name, settings = equation.primitive.name, equation.params
     operands = [each.aval for each in equation.invars]
     kernel: Callable[..., Array]
+    if name == "scan":
+        return equation.replace(params=settings | {"jaxpr": _rewritten(settings["jaxpr"])})
     if name == "dot_general" and settings["dimension_numbers"][0][0]:
         kernel = functools.partial(_product, dimensions=settings["dimension_numbers"])
     elif name == "reduce_sum" and settings["axes"] and operands[0].ndim - 1 not in settings["axes"]:

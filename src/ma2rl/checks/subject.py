@@ -152,7 +152,8 @@ def _recomputed(actor: Actor, critic: Network, rollout: Any) -> tuple[Array, tup
     observation, decision = chunks.observation, chunks.decision
     seen = Seen.of(observation, None, jnp.zeros((*chunks.outcome.done.shape, CLOCK_DIALS)))
     forget = chunks.outcome.done[..., None] | ~observation.alive
-    acted, _ = unroll(actor.network, seen.views, decision.noise, take(decision.memory, 0), forget)
+    start = take(decision.memory, 0)
+    acted, _ = unroll(actor.network, seen.views, decision.noise, start, forget, decision.action)
 
     rows = observation.present.shape[-1]
     calm = over(3, lambda _: critic.blank_noise(rows))(forget)

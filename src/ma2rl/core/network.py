@@ -39,6 +39,10 @@ class Output(eqx.Module):
     """Whether an inferred row stands for that row's own entity, and not for any hidden one."""
     noise: Any = None
     """What an update should replay, if not the step's noise as drawn: see `Choice.chosen`."""
+    doubt: Float[Array, " row"] | None = None
+    """For display: how far from its entity each inferred row is expected to lie."""
+    existence: Float[Array, " row"] | None = None
+    """For display: the chance that each row's entity is still there."""
 
 
 class Network(eqx.Module):
@@ -69,6 +73,10 @@ class Network(eqx.Module):
 
     @abc.abstractmethod
     def decide(self, view: View, percept: Any, recalled: Any, noise: Any) -> Output: ...
+
+    def after_action(self, memory: Memory, action: Array) -> Memory:
+        """The next memory, once an action is chosen. Only built-in networks are asked."""
+        return memory
 
     def losses(self, view: View, truth: View, recalled: Any, key: PRNGKeyArray) -> Losses:
         """Further losses by name. `truth` is `view` with its hidden rows revealed."""

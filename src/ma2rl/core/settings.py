@@ -85,8 +85,8 @@ class RunSettings:
     tasks: tuple[str, ...] = setting((), "Tasks of one family, such as spread:3 or smax:2s3z.")
     algo: str = setting(
         "ma2rl",
-        "ma2rl, ma2rl-no-de, ma2rl-no-re, ma2rl-no-mae, dt2gs, updet, asn, mappo, pqn-vdn, "
-        "an installed plug-in, or file.py:NAME.",
+        "ma2rl, ma2rl-no-de, ma2rl-no-re, ma2rl-no-mae, dt2gs, updet, asn, mappo, ma2cl, "
+        "pqn-vdn, an installed plug-in, or file.py:NAME.",
     )
     preset: Literal["default", "paper"] = setting("default", "Our best settings, or the paper's.")
     steps: int = setting(

@@ -99,6 +99,15 @@ class Size(NamedTuple):
     targets: int = 0
 
 
+class Hindsight(NamedTuple):
+    """When each row's values are next known. Only so can the dead be told from the unseen."""
+
+    wait: Float[Array, "*batch row"]
+    """Steps until then, or else until the record ends. It is 0 for a row that is known now."""
+    found: Bool[Array, "*batch row"]
+    """False if the record ends first."""
+
+
 class View(eqx.Module):
     """One agent's table, as a network receives it."""
 
@@ -113,6 +122,13 @@ class View(eqx.Module):
     """If columns have been rescaled: the offsets' gain over the positions'."""
     state: Float[Array, "*batch state"] | None = None
     """For a critic alone: a flat task's global state."""
+    hindsight: Hindsight | None = None
+    """In the truth that further losses get."""
+
+    @property
+    def known(self) -> Bool[Array, "*batch row"]:
+        """A hidden row of zeros is masked, dead or of unknown values."""
+        return self.visible | (self.entities != 0).any(-1)
 
 
 class Observation(eqx.Module):

@@ -108,7 +108,7 @@ def _step(
         masked = jnp.where(visible[:, None], entities, 0.0)  # Eq. 1
         view = View(masked, visible, jnp.ones_like(visible), target_rows)
         output, memory = actor.step(view, memory, actor.network.blank_noise(visible.shape[0]))
-        return output.scores, memory
+        return output.scores, actor.network.after_action(memory, output.scores.argmax())
 
     scores, memory = jax.vmap(agent)(
         entities, visible, jax.tree.unflatten(jax.tree.structure(blank), leaves)
@@ -141,4 +141,12 @@ def _metadata(policy: Policy) -> dict[str, Any]:
         "algo": blueprint.algo,
         "layout": dataclasses.asdict(blueprint.layout),
         "trained_size": blueprint.size._asdict(),
+        "last_action": _last_action_column(policy),
     }
+
+
+def _last_action_column(policy: Policy) -> int | None:
+    """Where the memory's one-hot record of the last action begins, if it keeps one."""
+    actor = policy.networks.actor
+    marked = actor.after_action(actor.blank_memory(policy.blueprint.size.rows), jnp.int32(0))
+    return next((int(i) for leaf in jax.tree.leaves(marked) for i in np.flatnonzero(leaf)), None)

@@ -25,7 +25,10 @@ def masked_mean(
 
 
 def attend(
-    queries: Float[Array, "head width"], rows: Float[Array, "row width"], mask: Bool[Array, " row"]
+    queries: Float[Array, "head width"],
+    rows: Float[Array, "row width"],
+    mask: Bool[Array, " row"],
+    log_prior: Float[Array, " row"] | None = None,
 ) -> tuple[Float[Array, "head width"], Float[Array, "head row"]]:
     """Each head's summary of the rows, and its weights. The cost is linear in rows.
 
@@ -33,7 +36,7 @@ def attend(
     matrix into the layer that reads the result.
     """
     scores = jnp.einsum("hw,rw->hr", queries, rows) / math.sqrt(rows.shape[-1])
-    weights = masked_softmax(scores, mask)
+    weights = masked_softmax(scores if log_prior is None else scores + log_prior, mask)
     return jnp.einsum("hr,rw->hw", weights, rows), weights
 
 

@@ -97,24 +97,3 @@ class GRU(eqx.Module):
         keep = jax.nn.sigmoid(input_keep + memory_keep)
         new = jnp.tanh(input_new + reset * memory_new)
         return new + keep * (memory - new)
-
-
-class MinimalGRU(eqx.Module):
-    """A GRU whose gate reads the input alone, so a step needs no matrix product."""
-
-    project: Linear
-
-    def __init__(self, inputs: int, width: int, *, rng: Rng) -> None:
-        self.project = Linear(inputs, 2 * width, rng=rng)
-        self.project.bias[:width] = np.linspace(0, 4, width)  # Spans of 2 to 50 steps
-
-    @property
-    def width(self) -> int:
-        return len(self.project.bias) // 2
-
-    def step(
-        self, projected: Float[Array, "*batch gates"], memory: Float[Array, "*batch width"]
-    ) -> Float[Array, "*batch width"]:
-        keep, new = jnp.split(projected, 2, axis=-1)
-        new = jnp.tanh(new)
-        return new + jax.nn.sigmoid(keep) * (memory - new)

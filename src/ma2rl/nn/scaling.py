@@ -39,7 +39,7 @@ class Scaling(eqx.Module):
 
     def __call__(self, view: View) -> View:
         """A hidden row of zeros stays zeros: it is masked, dead or unknown."""
-        known, state = _known(view), view.state
+        known, state = view.known, view.state
         if self.of_state is not None and state is not None:
             state = self.of_state._applied(state)
         return dataclasses.replace(
@@ -51,7 +51,7 @@ class Scaling(eqx.Module):
 
     def misreads(self, view: View) -> Bool[Array, ""]:
         """Whether a value is cut at the bound, or lost in a column that had never varied."""
-        misread = (_known(view)[..., None] & self._lost(view.entities)).any()
+        misread = (view.known[..., None] & self._lost(view.entities)).any()
         if self.of_state is not None and view.state is not None:
             misread |= self.of_state._lost(view.state).any()
         return misread
@@ -68,10 +68,6 @@ class Scaling(eqx.Module):
         distance = jnp.abs(rows - self.origin)
         lost = (distance * self.gain > BOUND) | ((distance > 0) & (self.gain == 0))
         return lost & (rows != self.marker)
-
-
-def _known(view: View) -> Bool[Array, "*batch row"]:
-    return view.visible | (view.entities != 0).any(-1)
 
 
 def scaled(view: View, scaling: Scaling | None) -> View:

@@ -14,7 +14,7 @@ from ma2rl.core.network import ActorCritic, Memory, Network, Output
 from ma2rl.core.settings import LearnSettings, RewardMode
 from ma2rl.core.spaces import Space
 from ma2rl.core.trees import over, zero_where
-from ma2rl.core.types import Decision, Observation, View
+from ma2rl.core.types import Decision, Hindsight, Observation, View
 from ma2rl.nn import Scaling, scaled
 from ma2rl.objectives.clock import showing
 
@@ -54,6 +54,7 @@ class Batch(eqx.Module):
     value_weight: Values
     weight: Float[Array, "time chunk agent"]
     """Zero for the dead. A step's weights sum to 1 on average, whatever the task's size."""
+    hindsight: Hindsight | None = None
 
     @property
     def forget(self) -> Bool[Array, "time chunk agent"]:
@@ -88,6 +89,10 @@ class Objective(abc.ABC):
     def exploration(self, progress: float) -> float | None:
         """The chance of a random action, if scores are values. None if they are a policy."""
         return None
+
+    def after_update(self, networks: ActorCritic, gradient_steps: int) -> ActorCritic:
+        """For weights that follow others, and no gradient."""
+        return networks
 
     @abc.abstractmethod
     def blank_memory(self, networks: ActorCritic, rows: int) -> Memory:
@@ -140,17 +145,20 @@ def unroll(
     noise: Any,
     memory: Memory,
     forget: Bool[Array, "time chunk agent"],
+    actions: Array | None = None,
 ) -> tuple[Output, Any]:
     """A network's outputs along chunks, and what it recalled. Memory clears after `forget`."""
     percepts = over(3, network.perceive)(views, noise)
 
-    def step(memory: Memory, inputs: tuple[Any, Any, Array]) -> tuple[Memory, Any]:
-        percept, noise, forget = inputs
+    def step(memory: Memory, inputs: tuple) -> tuple[Memory, Any]:
+        percept, noise, forget, action = inputs
         remember = over(2, lambda _, *rest: network.remember(*rest))  # The rest may all be None.
         recalled, memory = remember(forget, percept, memory, noise)
+        if action is not None:
+            memory = over(2, network.after_action)(memory, action)
         return zero_where(forget, memory), recalled
 
-    _, recalled = jax.lax.scan(step, memory, (percepts, noise, forget))
+    _, recalled = jax.lax.scan(step, memory, (percepts, noise, forget, actions))
     return over(3, network.decide)(views, percepts, recalled, noise), recalled
 
 

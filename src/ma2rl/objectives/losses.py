@@ -1,5 +1,7 @@
 """The loss on one minibatch: the objective's, plus whatever the networks add."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -22,10 +24,13 @@ def minibatch_loss(
     length = len(batch.done)
     count = min(recipe.loss_steps or length, length)
     keys = jax.random.split(key, (2, count, *batch.weight.shape[1:]))
-    steps = (jax.random.key_data(key)[0] % length + jnp.arange(count)) % length
+    steps: Array | slice = (jax.random.key_data(key)[0] % length + jnp.arange(count)) % length
+    if recipe.loss_steps is None:
+        steps = slice(None)
+    truth = replace(seen.truth, hindsight=batch.hindsight)
     for prefix, network, inputs, network_keys in (
-        ("", networks.actor, (seen.views, seen.truth, recalled), keys[0]),
-        ("critic_", networks.critic, (seen.truth, seen.truth, critic_recalled), keys[1]),
+        ("", networks.actor, (seen.views, truth, recalled), keys[0]),
+        ("critic_", networks.critic, (seen.truth, truth, critic_recalled), keys[1]),
     ):
         for name, values in over(3, network.losses)(*take(inputs, steps), network_keys).items():
             metrics[f"{prefix}{name}_loss"] = term = batch.per_living_agent(values, steps)

@@ -45,7 +45,9 @@ class PPO(PPOSettings, Objective):
     def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe) -> Loss:
         decision, alive = batch.decision, batch.observation.alive
         start, critic_start = take((decision.memory, batch.critic_memory), 0)
-        acted, recalled = unroll(networks.actor, seen.views, decision.noise, start, batch.forget)
+        acted, recalled = unroll(
+            networks.actor, seen.views, decision.noise, start, batch.forget, decision.action
+        )
         policy = distribution(recipe.space, acted.scores, batch.observation.action_mask)
         log_ratio = policy.log_probability(decision.action) - decision.log_probability
         log_ratio = jnp.where(alive, log_ratio, 0.0)

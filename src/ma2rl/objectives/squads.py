@@ -55,4 +55,5 @@ def narrowed(batch: Batch, squads: Squads, *, by_agent: bool) -> Batch:
         value_target=value_target,
         value_weight=share * value_weight,
         weight=scale * weight,
+        hindsight=jax.tree.map(of_members, batch.hindsight),
     )

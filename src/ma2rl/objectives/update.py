@@ -24,6 +24,7 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.objectives.base import Batch, Metrics, Recipe
 from ma2rl.objectives.groups import Group, stack_group
+from ma2rl.objectives.hindsight import hindsight
 from ma2rl.objectives.losses import minibatch_loss
 from ma2rl.objectives.normaliser import Normaliser
 from ma2rl.objectives.returns import Tally
@@ -133,8 +134,9 @@ def update(
 
 
 def make_batch(rollout: Rollout, estimates: Estimates, chunk: int) -> Batch:
+    seen = rollout.observation
     return Batch(
-        observation=rollout.observation,
+        observation=seen,
         decision=rollout.decision,
         critic_memory=take(estimates.critic_memory, slice(None, None, chunk)),
         clock=estimates.dials,
@@ -143,7 +145,10 @@ def make_batch(rollout: Rollout, estimates: Estimates, chunk: int) -> Batch:
         value=estimates.value,
         value_target=estimates.target,
         value_weight=estimates.weight,
-        weight=agent_weights(rollout.observation.alive),
+        weight=agent_weights(seen.alive),
+        hindsight=hindsight(
+            seen.unmasked().known, rollout.outcome.done[..., None] | ~rollout.successor.alive
+        ),
     )
 
 
@@ -208,6 +213,7 @@ def optimise(
         step, ((actor, critic), learner.optimisers), schedule(recipe, batches, key)
     )
     networks = ActorCritic(rebuild_actor(weights[0]), rebuild_critic(weights[1]))
+    networks = recipe.objective.after_update(networks, settings.epochs * settings.minibatches)
     learner = dataclasses.replace(learner, networks=networks, optimisers=optimisers)
     return learner, jax.tree.map(jnp.mean, metrics)
 

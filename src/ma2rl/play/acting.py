@@ -48,6 +48,7 @@ class Actor(Player):
         output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)
         policy = self.distribution(output.scores, observation.action_mask)
         action = policy.sample(draws.action)
+        next_memory = jax.vmap(self.network.after_action)(next_memory, action)
         noise = draws.noise if output.noise is None else output.noise
         decision = Decision(memory, noise, action, policy.log_probability(action))
         return decision, zero_where(~observation.alive, next_memory), output
@@ -57,6 +58,11 @@ class Actor(Player):
         output, memory = self.network(scaled(view, self.scaling), memory, noise)
         if output.inferred is not None and self.scaling is not None:
             output = dataclasses.replace(output, inferred=self.scaling.restore(output.inferred))
+            if output.doubt is not None and (geometry := self.layout.geometry):
+                gain = self.scaling.gain[self.layout.features.index(geometry.offset[0])]
+                output = dataclasses.replace(
+                    output, doubt=output.doubt / jnp.where(gain > 0, gain, 1)
+                )
         return output, memory
 
     def distribution(self, scores: Array, legal: Array) -> Distribution:

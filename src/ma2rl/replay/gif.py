@@ -250,11 +250,18 @@ class _Frame:
             pen.text(corner, f"{levels[self._at][row]:g}", INK, font, anchor="mm")
 
     def _draw_guesses(self, pen: ImageDraw.ImageDraw) -> None:
-        if (guesses := self._recording.guesses) is None or not self._following:
+        recording, at = self._recording, self._at
+        if recording.guesses is None or not self._following:
             return
-        arm = 0.6 * self._radius
-        points = self._points(guesses[self._at][self._recording.unseen[self._at]])
-        for x, y in np.nan_to_num(points).clip(arm, self._side - arm):
+        arm, shown = 0.6 * self._radius, recording.unseen[at]
+        if recording.existence is not None:
+            shown = shown & (recording.existence[at] > 0.5)
+        points = np.nan_to_num(self._points(recording.guesses[at])).clip(arm, self._side - arm)
+        for row in np.flatnonzero(shown):
+            x, y = points[row]
+            if recording.doubts is not None:
+                reach = self._side * float(recording.doubts[at][row]) / recording.span
+                pen.circle((x, y), reach, outline=_faded(GUESS, 0.4), width=OVERSAMPLING)
             for rise in (arm, -arm):
                 pen.line((x - arm, y - rise, x + arm, y + rise), GUESS, math.ceil(arm / 2.5))
 
@@ -264,6 +271,7 @@ class _Frame:
         captions = [(recording.task, f"{clock}, {ending}" if ending else clock)]
         if self._hides:
             cross = "" if recording.guesses is None else "cross: its guess"
+            cross += "" if recording.doubts is None else ", and doubt"
             captions.append((f"hollow: hidden from agent {recording.agent} (black)", cross))
         if recording.levels is not None:
             captions.append(("number: its level", ""))

@@ -42,7 +42,7 @@ def _as_json(recording: Recording) -> str:
     fields["number_colours"] = [kind.number_colour for kind in recording.kinds]
     # A ten-thousandth of the picture is finer than a pixel.
     place_digits = max(0, 4 - math.floor(math.log10(recording.span)))
-    digits = dict.fromkeys(("places", "guesses", "centre", "sight"), place_digits)
+    digits = dict.fromkeys(("places", "guesses", "doubts", "centre", "sight"), place_digits)
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
             rounded = np.nan_to_num(value).astype(float).round(digits.get(name, 3))

@@ -13,6 +13,7 @@ from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.envs import DEFAULTS, HostEnv
 from ma2rl.envs.tasks import smax, spread
+from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.play.trace import Trace, check_geometry, tracer
@@ -91,6 +92,10 @@ class Recording:
     """Those of unseen rows are what the policy acts on."""
     partners: Int[np.ndarray, "step agent row"] | None = None
     """The row of the hidden entity that a guess is held against."""
+    doubts: Float[np.ndarray, "step agent row"] | None = None
+    """How far from its entity the policy expects a guess to be."""
+    existence: Float[np.ndarray, "step agent row"] | None = None
+    """The policy's chance that an entity is still there."""
 
 
 @explaining_lack_of_memory()
@@ -195,6 +200,10 @@ def _workings(trace: Trace, player: Player) -> dict[str, np.ndarray]:
     if output.inferred is not None:
         workings["guesses"] = guesses = trace.places(output.inferred)
         workings["partners"] = partners(trace, guesses)
+        if output.doubt is not None and trace.layout.geometry is not None:
+            workings["doubts"] = output.doubt / trace.layout.geometry.offset_scale
+        if output.existence is not None:
+            workings["existence"] = output.existence
     return workings
 
 
@@ -205,6 +214,7 @@ def _shares(values: np.ndarray) -> np.ndarray:
 def _sight(env: object, trace: Trace) -> Float[np.ndarray, "frame agent"] | None:
     """Known for our own families alone: the entity contract says what is seen, and not why."""
     own_rows = np.asarray(trace.observation.entities[:, :, 0])
+    env = env.task if isinstance(env, Unrevealed) else env
     if trace.board is not None and trace.board.sight is not None:
         return np.full(own_rows.shape[:2], trace.board.sight + 0.5)
     if isinstance(env, spread.Spread) and math.isfinite(env.sight):

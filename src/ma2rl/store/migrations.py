@@ -11,7 +11,7 @@ Expected = Mapping[str, Any]
 
 # Format 1 had none of these settings, and behaved as they say.
 IMPLIED_BY_FORMAT_1 = {
-    "own_memory": 0,
+    "tracks": False,
     "hidden_norm": False,
     "scale_features": False,
     "truncation": "bootstrap",

@@ -92,6 +92,12 @@ function legendEntries() {
         : "The policy makes one guess, which stands for every unseen entity.",
     },
     {
+      when: occurs.guesses && episode.doubts,
+      title: "How far off it expects to be",
+      icon: group(doubtRing(middle, 17), guessMark("", middle, 9)),
+      note: "A guess fades as it stops believing that the entity is there.",
+    },
+    {
       when: occurs.guesses && occurs.hidden,
       title: "How wrong that is",
       icon: line("miss", left, right),
@@ -101,7 +107,7 @@ function legendEntries() {
       when: occurs.guesses && occurs.gone,
       title: "A guess with no true place",
       icon: guessMark("unmatched", middle, 18),
-      note: "It cannot tell the hidden from those that are gone.",
+      note: "Nothing tells it that an entity is gone.",
     },
     {
       when: episode.attention,

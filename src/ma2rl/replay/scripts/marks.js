@@ -52,6 +52,8 @@ const levelMark = (level, point, size) =>
 const guessMark = (status, point, size) =>
   mark(`guess ${status}`, point, size, {}, svg("path", { d: CROSS }));
 
+const doubtRing = ([cx, cy], r) => svg("circle", { class: "doubt", cx, cy, r });
+
 const healthMark = (share, point, size) =>
   mark(
     "health",

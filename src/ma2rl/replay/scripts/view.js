@@ -4,7 +4,10 @@ const FRAME_FIELDS = [
   ..."places kind agent_in_row exists visible unseen".split(" "),
   ..."health levels headings sight target_rows".split(" "),
 ];
-const STEP_FIELDS = "actions action_texts probabilities attention guesses partners".split(" ");
+const STEP_FIELDS = [
+  ..."actions action_texts probabilities attention".split(" "),
+  ..."guesses partners doubts existence".split(" "),
+];
 
 /** An agent that is out has an empty table, so the world is drawn from a living agent's. */
 function currentView() {

@@ -51,8 +51,13 @@ function drawGuesses(view) {
   );
   const crosses = fociOf(view)
     .filter(({ seen }) => !seen)
-    .map(({ place, exists }) =>
-      guessMark(exists ? edgeStatus(place) : "unmatched", pointOf(place), markSize()),
+    .map(({ row, place, exists }) =>
+      svg(
+        "g",
+        { class: "belief", opacity: view.existence?.[row] ?? 1, "data-row": row },
+        ...(view.doubts ? [doubtRing(pointOf(place), lengthOf(view.doubts[row]))] : []),
+        guessMark(exists ? edgeStatus(place) : "unmatched", pointOf(place), markSize()),
+      ),
     );
   return [...misses, ...crosses];
 }

@@ -1,0 +1,141 @@
+"""MA2CL (arXiv 2306.02006): MAPPO, whose encoder also learns to restore a masked agent.
+
+One agent's view and action are swapped for those of the step before. From the whole team's
+encodings a transformer must then pick that agent's true encoding out of the batch.
+"""
+
+from dataclasses import dataclass, replace
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float
+
+from ma2rl.algorithms.base import Algorithm
+from ma2rl.algorithms.mappo import MAPPO, PRESETS, make_critic
+from ma2rl.algorithms.settings import ContrastSettings, RecurrentSettings
+from ma2rl.algorithms.transformer import Block, token_width
+from ma2rl.core.network import ActorCritic
+from ma2rl.core.spaces import blocks
+from ma2rl.core.trees import over
+from ma2rl.core.types import Layout, Size, View
+from ma2rl.nn import MLP, Linear, Rng, legal_log_softmax, masked_mean
+from ma2rl.objectives.base import Batch, Loss, Recipe, Seen
+from ma2rl.objectives.ppo import PPO
+
+Tokens = Float[Array, "time chunk agent width"]
+
+
+class MA2CL(MAPPO):
+    """It acts as MAPPO does. The further parts are for training alone."""
+
+    projector: MLP
+    embed_action: Linear
+    reconstructor: Block
+    similarity: Linear
+    target: tuple
+    """A slow copy of the encoder and the projector."""
+
+    def __init__(self, layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> None:
+        super().__init__(layout, size, settings, rng)
+        width, space = token_width(settings), layout.action_space
+        self.projector = MLP([settings.hidden, settings.hidden, width], rng=rng)
+        codes = sum(block.elements for block in blocks(space)) if space else 0
+        self.embed_action = Linear(codes or layout.own_scores + size.targets, width, rng=rng)
+        self.reconstructor = Block(settings, rng)
+        self.similarity = Linear(width, width, rng=rng, gain=width**-0.5)
+        self.target = jax.tree.map(np.copy, _online(self))
+
+    def contrast(self, views: View, batch: Batch) -> Float[Array, ""]:
+        """InfoNCE. Every other living agent's step in the minibatch is a negative."""
+        alive = batch.observation.alive
+        steps, chunks, agents = alive[1:].shape
+        turn = np.add.outer(np.arange(steps), np.arange(chunks))  # Chunks come shuffled.
+        masked = turn[..., None] % agents == np.arange(agents)
+
+        tokens = self._projected(views) + self._embedded(batch.decision.action)
+        tokens = jnp.where(masked[..., None], tokens[:-1], tokens[1:])
+        tokens += _sinusoids(agents, tokens.shape[-1])
+        queries = (masked[..., None] * tokens).sum(2, keepdims=True)
+        restored, _ = over(2, self.reconstructor)(queries, tokens, alive[1:])
+
+        slow = eqx.tree_at(_online, self, jax.lax.stop_gradient(self.target))
+        scored = (masked & alive[1:] & ~batch.forget[:-1]).any(-1)
+        return info_nce(
+            self.similarity(restored).reshape(steps * chunks, -1),
+            slow._projected(views)[1:].reshape(masked.size, -1),
+            answers=np.flatnonzero(masked),
+            asked=scored.ravel(),
+            offered=alive[1:].ravel(),
+        )
+
+    def _projected(self, views: View) -> Tokens:
+        return self.projector(over(3, self.encode)(views))
+
+    def _embedded(self, actions: Array) -> Tokens:
+        if jnp.issubdtype(actions.dtype, jnp.integer):
+            actions = jax.nn.one_hot(actions, len(self.embed_action.weight))
+        return self.embed_action(actions)
+
+
+def info_nce(
+    queries: Float[Array, "query width"],
+    keys: Float[Array, "key width"],
+    *,
+    answers: np.ndarray,
+    asked: Bool[Array, " query"],
+    offered: Bool[Array, " key"],
+) -> Float[Array, ""]:
+    """The cross-entropy of finding each query's answer among the keys on offer."""
+    chances = legal_log_softmax(queries @ keys.T, offered[None])
+    return -masked_mean(chances[np.arange(len(answers)), answers], asked)
+
+
+def _online(actor: MA2CL) -> tuple:
+    return actor.input_norm, actor.layers, actor.projector
+
+
+def _sinusoids(count: int, width: int) -> Float[np.ndarray, "count width"]:
+    rates = 1e-4 ** (np.arange(width) // 2 * 2 / width)
+    return np.sin(np.outer(np.arange(count), rates) + np.arange(width) % 2 * np.pi / 2)
+
+
+@dataclass(frozen=True)
+class ContrastivePPO(ContrastSettings, PPO):
+    @property
+    def by_squads(self) -> bool:
+        return False
+
+    def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe) -> Loss:
+        total, metrics, recalled = super().loss(networks, seen, batch, recipe)
+        assert isinstance(networks.actor, MA2CL)
+        if len(batch.done) > 1:  # A chunk of one step has no step before.
+            metrics["contrast_loss"] = networks.actor.contrast(seen.views, batch)
+            total += self.contrast_weight * metrics["contrast_loss"]
+        return Loss(total, metrics, recalled)
+
+    def after_update(self, networks: ActorCritic, gradient_steps: int) -> ActorCritic:
+        actor = networks.actor
+        assert isinstance(actor, MA2CL)
+        rate = 1 - (1 - self.target_rate) ** gradient_steps
+        target = optax.incremental_update(_online(actor), actor.target, rate)
+        return replace(networks, actor=eqx.tree_at(lambda each: each.target, actor, target))
+
+
+def build(layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> ActorCritic:
+    critic = make_critic(layout, size, settings, rng)
+    return ActorCritic(MA2CL(layout, size, settings, rng), critic)
+
+
+ALGORITHMS = (
+    Algorithm(
+        "ma2cl",
+        build,
+        PRESETS,
+        any_size=False,
+        settings=RecurrentSettings,
+        objective=ContrastivePPO,
+    ),
+)
