@@ -141,6 +141,12 @@ def test_a_setting_that_only_other_algorithms_read_is_noted_wherever_it_is_given
     assert resolve(TASK | {"algo": "pqn-vdn", "epsilon": 0.1, "clip": 0.3}).unread == ("clip",)
 
 
+def test_the_autoencoders_settings_count_as_unread_beside_tracks():
+    assert resolve(TASK | {"latent": 4, "memory": 4}).unread == ("latent",)
+    assert resolve(TASK | {"latent": 4, "tracks": False}).unread == ()
+    assert resolve(TASK | {"latent": 4, "algo": "dt2gs"}).unread == ()
+
+
 def test_no_preset_and_no_config_that_a_run_wrote_counts_as_unread(config):
     settings = resolve(TASK | {"algo": "mappo", "preset": "paper"})
     config.write_text(tomli_w.dumps(settings.values()))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import assert_trees_close, reference
 
+from ma2rl import evaluate
 from ma2rl.envs import make_env
 from ma2rl.envs.tasks.spread import LAYOUT, SpreadState
 
@@ -128,6 +129,12 @@ def test_a_blackout_hides_all_others_between_glimpses():
     lit = np.array([1, 1, 0, 0, 0, 1, 1, 0, 0, 0, 1], bool)
     assert seen.visible[..., 0].all()
     assert (seen.visible[..., 1:] == lit[:, None, None]).all()
+
+
+def test_a_script_reads_the_truth_even_where_training_may_not():
+    tasks = ["spread:2", "spread:2,flicker=0.8,reveal=false"]
+    told, untold = evaluate("scripted:nearest", tasks, episodes=4)
+    assert untold.return_mean == pytest.approx(told.return_mean)
 
 
 def test_unrevealed_rows_are_zeros_and_nothing_else_changes():

@@ -6,9 +6,10 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from jax.scipy.special import logit
 from numpy.testing import assert_allclose
 from scipy.special import expit
-from skirmish import quick_jit
+from skirmish import quick_jit, shaken
 from test_beliefs import LAYOUT, ROWS, table
 
 from ma2rl.algorithms import find_algorithm
@@ -35,19 +36,23 @@ def world():
     return np.stack([table(at[0], at, loads) for at in places]), visible, actions
 
 
+def networks(layout=LAYOUT):
+    return Blueprint.of(find_algorithm("ma2rl"), {}, layout, Size(1, ROWS)).build()
+
+
 def actor_with(layout=LAYOUT, *, inertia, absence=0.0):
     """One whose predictions ignore what they read."""
-    actor = Blueprint.of(find_algorithm("ma2rl"), {}, layout, Size(1, ROWS)).build().actor
+    actor = networks(layout).actor
     changes = jax.tree.map(np.zeros_like, actor.tracker.changes)
     changes.bias[INERTIA], changes.bias[ABSENCE] = inertia, absence
     return eqx.tree_at(lambda each: each.tracker.changes, actor, changes)
 
 
 @quick_jit
-def play(actor, truth, visible, actions, present=None, later=None):
+def play(actor, truth, visible, actions, present=None):
     """Each step's output and losses."""
     present = np.ones((STEPS, ROWS), bool) if present is None else present
-    later = later or Hindsight(np.zeros((STEPS, ROWS)), present)
+    later = Hindsight(np.zeros((STEPS, ROWS)), present)
     noise = actor.blank_noise(ROWS)
 
     def step(memory, inputs):
@@ -106,17 +111,29 @@ def test_belief_in_an_entity_falls_while_it_is_hidden_and_attention_with_it(worl
     assert output.attention[gone].mean() < 0.05 * output.attention[there].mean()
 
 
-def test_the_loss_of_existence_is_that_of_an_entity_gone_or_missed_at_every_step(world):
-    truth, _, actions = world
-    rng, visible = np.random.default_rng(1), np.tile(np.arange(ROWS) == 0, (STEPS, 1))
-    wait, found = rng.integers(1, 5, visible.shape).astype(float), rng.random(visible.shape) < 0.5
-    actor = actor_with(inertia=0, absence=0.4)
-    actor.tracker.sighting[:] = -1 / CERTAIN
-    output, losses = play(actor, truth, visible, actions, None, Hindsight(wait, found))
-    exists, sighted = output.existence, expit(-1)
-    missed = exists * (1 - sighted) ** wait
-    chances = np.where(found, missed * sighted, missed + 1 - exists)
-    assert_allclose(losses["existence"], -np.log(chances[:, 1:]).mean(-1), rtol=1e-4)
+def test_the_loss_of_existence_is_least_at_the_true_chances():
+    """Of the rows hidden now 70% exist, and each later step shows 20% of those."""
+    rng, count = np.random.default_rng(0), 40_000
+    known = (rng.random((6, count)) < 0.2) & (rng.random(count) < 0.7)
+    known[0] = False
+    later = jax.tree.map(lambda each: each[0], quick_jit(hindsight)(known, np.zeros(6, bool)))
+    tracker = actor_with(inertia=0).tracker
+
+    def loss(exists, sighted):
+        given = eqx.tree_at(lambda each: each.sighting, tracker, logit(sighted)[None] / CERTAIN)
+        return given._surprise(logit(exists), later).mean()
+
+    grid = np.array([(e, s) for e in np.arange(1, 10) / 10 for s in np.arange(2, 9) / 20])
+    assert_allclose(grid[quick_jit(jax.vmap(loss))(*grid.T).argmin()], [0.7, 0.2])
+
+
+def test_a_prediction_does_not_read_the_rows_that_it_is_held_against(world):
+    truth, visible, actions = world
+    actor, moved = shaken(networks()).actor, truth.copy()
+    visible = visible.copy()
+    visible[-1], moved[-1, 1] = np.arange(ROWS) < 2, 9
+    ours, theirs = (play(actor, each, visible, actions)[0].inferred for each in (truth, moved))
+    np.testing.assert_array_equal(ours[-1, 2:], theirs[-1, 2:])
 
 
 def test_unknown_rows_add_nothing_to_the_loss_and_sightings_still_do(world):

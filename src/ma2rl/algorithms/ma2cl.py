@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.mappo import MAPPO, PRESETS, make_critic
-from ma2rl.algorithms.settings import ContrastSettings, RecurrentSettings
+from ma2rl.algorithms.settings import RecurrentSettings
 from ma2rl.algorithms.transformer import Block, token_width
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.spaces import blocks
@@ -24,6 +24,7 @@ from ma2rl.core.types import Layout, Size, View
 from ma2rl.nn import MLP, Linear, Rng, legal_log_softmax, masked_mean
 from ma2rl.objectives.base import Batch, Loss, Recipe, Seen
 from ma2rl.objectives.ppo import PPO
+from ma2rl.objectives.settings import ContrastSettings
 
 Tokens = Float[Array, "time chunk agent width"]
 
@@ -48,12 +49,12 @@ class MA2CL(MAPPO):
         self.similarity = Linear(width, width, rng=rng, gain=width**-0.5)
         self.target = jax.tree.map(np.copy, _online(self))
 
-    def contrast(self, views: View, batch: Batch) -> Float[Array, ""]:
-        """InfoNCE. Every other living agent's step in the minibatch is a negative."""
+    def contrast(self, views: View, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
+        """InfoNCE. Every other step of a living agent in `batch` is a negative."""
         alive = batch.observation.alive
         steps, chunks, agents = alive[1:].shape
-        turn = np.add.outer(np.arange(steps), np.arange(chunks))  # Chunks come shuffled.
-        masked = turn[..., None] % agents == np.arange(agents)
+        chosen = jax.random.randint(key, (steps, chunks), 0, agents)
+        masked = chosen[..., None] == np.arange(agents)
 
         tokens = self._projected(views) + self._embedded(batch.decision.action)
         tokens = jnp.where(masked[..., None], tokens[:-1], tokens[1:])
@@ -66,7 +67,7 @@ class MA2CL(MAPPO):
         return info_nce(
             self.similarity(restored).reshape(steps * chunks, -1),
             slow._projected(views)[1:].reshape(masked.size, -1),
-            answers=np.flatnonzero(masked),
+            answers=chosen.ravel() + agents * np.arange(chosen.size),
             asked=scored.ravel(),
             offered=alive[1:].ravel(),
         )
@@ -84,7 +85,7 @@ def info_nce(
     queries: Float[Array, "query width"],
     keys: Float[Array, "key width"],
     *,
-    answers: np.ndarray,
+    answers: Int[Array, " query"],
     asked: Bool[Array, " query"],
     offered: Bool[Array, " key"],
 ) -> Float[Array, ""]:
@@ -108,11 +109,13 @@ class ContrastivePPO(ContrastSettings, PPO):
     def by_squads(self) -> bool:
         return False
 
-    def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe) -> Loss:
-        total, metrics, recalled = super().loss(networks, seen, batch, recipe)
+    def loss(
+        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe, key: PRNGKeyArray
+    ) -> Loss:
+        total, metrics, recalled = super().loss(networks, seen, batch, recipe, key)
         assert isinstance(networks.actor, MA2CL)
         if len(batch.done) > 1:  # A chunk of one step has no step before.
-            metrics["contrast_loss"] = networks.actor.contrast(seen.views, batch)
+            metrics["contrast_loss"] = networks.actor.contrast(seen.views, batch, key)
             total += self.contrast_weight * metrics["contrast_loss"]
         return Loss(total, metrics, recalled)
 

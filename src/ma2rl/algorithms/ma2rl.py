@@ -190,8 +190,7 @@ class MA2RL(Network):
         if self.beliefs is not None and recalled.sightings is not None and self.filling == "reused":
             guess = self.beliefs.guess(recalled.sightings, view, self.decoder(masked.mean[None]))
             errors = jnp.square(guess.rows - truth.entities).sum(-1)
-            known = truth.entities.any(-1)  # Zeros are a dead entity, or one of unknown values.
-            losses["inference"] = masked_mean(errors, known & ~view.visible)
+            losses["inference"] = masked_mean(errors, truth.known & ~view.visible)
         return losses
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ma2rl.core.settings import setting
-from ma2rl.objectives.settings import PPOSettings
 
 
 @dataclass(frozen=True)
@@ -94,15 +93,11 @@ class UPDeTSettings(LayerSettings):
     memory_token: bool = setting(False, "Give UPDeT the memory token of its original paper.")
 
 
-@dataclass(frozen=True)
-class ContrastSettings(PPOSettings):
-    """For ma2cl."""
-
-    contrast_weight: float = setting(0.1, "Weight of the contrastive loss.")
-    target_rate: float = setting(
-        0.01, "How far the target encoder follows, for each gradient step.", high=1
-    )
-
+# Only the paper's autoencoders read these.
+UNREAD_WITH_TRACKS = (
+    *("latent", "vae_weight", "kl_weight"),
+    *("reconstruction_weight", "autoencoder_steps"),
+)
 
 # By their titles in the help.
 GROUPS = {
@@ -115,7 +110,6 @@ GROUPS = {
     "ma2rl_belief": NoReuseSettings,
     "ma2rl_inference": MA2RLSettings,
     "updet": UPDeTSettings,
-    "ma2cl": ContrastSettings,
 }
 
 PAPER_PRESET: Mapping[str, Any] = {

@@ -65,6 +65,9 @@ class Stock(Network):
     def decide(self, view: View, percept: Any, recalled: Any, noise: Any) -> Output:
         return self._network.decide(view, percept, recalled, noise)
 
+    def after_action(self, memory: Memory, action: Array) -> Memory:
+        return self._network.after_action(memory, action)
+
     def losses(self, view: View, truth: View, recalled: Any, key: PRNGKeyArray) -> Losses:
         return self._network.losses(view, truth, recalled, key)
 

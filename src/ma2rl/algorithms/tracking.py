@@ -1,5 +1,6 @@
 """MA2RL's default actor. A track for each row replaces the paper's one Gaussian (eq. 2 to 6)."""
 
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -136,16 +137,10 @@ class TrackingActor(Network):
         logits, attention = self.action_decoder(  # Eq. 9 to 12
             view, percept.own, rows, view.present, skill, past, jnp.log(existence)
         )
-        return Output(
-            logits,
-            skill,
-            attention,
-            inferred=tracks.rows,
-            identified=True,
-            noise=replayed,
-            doubt=tracks.doubt[:, 0],
-            existence=existence,
-        )
+        output = Output(logits, skill, attention, tracks.rows, identified=True, noise=replayed)
+        if self.teacher != "inference":  # Nothing has given these their meaning.
+            return output
+        return replace(output, doubt=tracks.doubt[:, 0], existence=existence)
 
     def statistics(self, noise: Choice) -> dict[str, Array]:
         return {"skill_use": noise.chosen}

@@ -28,6 +28,8 @@ INITIAL_INERTIA = 1.5
 # A row changes little in a step, so velocities are read enlarged, and pushed gently.
 VELOCITY_GAIN, PUSH_GAIN = 3.0, 0.1
 MAX_DOUBT = 4.0
+# It keeps a track finite through any episode, where rows come in the task's own units.
+UNSCALED_BOUND = 1e6
 # Errors above this cost their size and not its square, so that what is predictable is learned
 # exactly, however wrong the rest is.
 TOLERANCE = 0.02
@@ -107,7 +109,7 @@ class Tracker(eqx.Module):
     def predicted(
         self, tracks: Tracks, view: View, own_before: Row, action: Float[Array, " action"]
     ) -> Tracks:
-        """From the last step's tracks. Of what is now in sight, it reads row 0 and the mean."""
+        """From the last step's tracks. It reads no other row of `view`: those are its targets."""
         own, features = view.entities[0], len(own_before)
         if self.odometry is None:
             shift = as_offset(self.layout, own_before - own, view.stretch)
@@ -115,8 +117,8 @@ class Tracker(eqx.Module):
             shift = self.odometry(jnp.concatenate([own - own_before, action]))
         rows = with_distances(self.layout, tracks.rows + shift)
 
-        others = view.visible & ~is_own(view.visible.shape[0])
-        company = others @ view.entities / jnp.maximum(others.sum(), 1)
+        just_seen = tracks.recency[:, 0] == 1
+        company = just_seen @ rows / jnp.maximum(just_seen.sum(), 1)
         hidden = jax.nn.relu(
             self.read_track(jnp.concatenate([rows, tracks.cues], axis=-1))
             + self.read_context(jnp.concatenate([own, company, action]))
@@ -125,9 +127,10 @@ class Tracker(eqx.Module):
             self.changes(hidden), np.cumsum([features, features, 1]), axis=-1
         )
         velocity = jnp.tanh(inertia + INITIAL_INERTIA) * tracks.velocity + PUSH_GAIN * push
-        velocity = jnp.clip(velocity, -BOUND, BOUND)
+        bound = UNSCALED_BOUND if view.stretch is None else BOUND
+        velocity = jnp.clip(velocity, -bound, bound)
         return Tracks(
-            rows=with_distances(self.layout, jnp.clip(rows + velocity, -BOUND, BOUND)),
+            rows=with_distances(self.layout, jnp.clip(rows + velocity, -bound, bound)),
             velocity=velocity,
             recency=tracks.recency / (1 + tracks.recency),
             doubt=MAX_DOUBT * jax.nn.sigmoid(doubt - MAX_DOUBT / 2),
@@ -158,6 +161,7 @@ class Tracker(eqx.Module):
         need say who has died.
         """
         sighting = CERTAIN * self.sighting[0]  # It has far to go, at Adam's pace.
-        missed = log_sigmoid(exists) + later.wait * log_sigmoid(-sighting)
+        misses = jnp.maximum(later.wait - 1, 0)  # That it is hidden now is given.
+        missed = log_sigmoid(exists) + misses * log_sigmoid(-sighting)
         never_found = jnp.logaddexp(log_sigmoid(-exists), missed)
         return -jnp.where(later.found, missed + log_sigmoid(sighting), never_found)

@@ -20,7 +20,7 @@ from ma2rl.play.acting import Actor
 from ma2rl.store.policy import Policy
 from ma2rl.store.tensors import METADATA_KEY
 
-ONNX_FORMAT = 1
+ONNX_FORMAT = 2
 TOLERANCE = 1e-4
 CHECK_STEPS = 8
 
@@ -134,14 +134,14 @@ def _check_sizes(policy: Policy) -> list[Size]:
 
 
 def _metadata(policy: Policy) -> dict[str, Any]:
-    blueprint = policy.blueprint
+    blueprint, last_action = policy.blueprint, _last_action_column(policy)
     return {
         "kind": "onnx",
-        "format": ONNX_FORMAT,
+        "format": 1 if last_action is None else ONNX_FORMAT,  # The lowest that describes it
         "algo": blueprint.algo,
         "layout": dataclasses.asdict(blueprint.layout),
         "trained_size": blueprint.size._asdict(),
-        "last_action": _last_action_column(policy),
+        "last_action": last_action,
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Memory, Network, Output
 from ma2rl.core.settings import LearnSettings, RewardMode
@@ -105,7 +105,9 @@ class Objective(abc.ABC):
         """One step's values, from which λ-returns bootstrap."""
 
     @abc.abstractmethod
-    def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: "Recipe") -> Loss: ...
+    def loss(
+        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: "Recipe", key: PRNGKeyArray
+    ) -> Loss: ...
 
 
 @dataclass(frozen=True)

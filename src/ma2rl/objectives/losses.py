@@ -17,7 +17,7 @@ def minibatch_loss(
 ) -> tuple[Float[Array, ""], Metrics]:
     seen = Seen.of(batch.observation, scaling, batch.clock)
     loss, metrics, (recalled, critic_recalled) = recipe.objective.loss(
-        networks, seen, batch, recipe
+        networks, seen, batch, recipe, jax.random.fold_in(key, 1)
     )
 
     # Neighbouring steps are much alike, so a few of each chunk may estimate these losses well.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Memory
 from ma2rl.core.trees import take
@@ -42,7 +42,9 @@ class PPO(PPOSettings, Objective):
         judged, memory = without_noise(networks.critic, seen.truth, memory)
         return pooled(judged.scores[..., 0], seen.observation.alive, by_agent=by_agent), memory
 
-    def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe) -> Loss:
+    def loss(
+        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe, key: PRNGKeyArray
+    ) -> Loss:
         decision, alive = batch.decision, batch.observation.alive
         start, critic_start = take((decision.memory, batch.critic_memory), 0)
         acted, recalled = unroll(

@@ -7,7 +7,7 @@ term that no action changes, and so tells the sum how much time is left.
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Memory
 from ma2rl.core.trees import take
@@ -47,7 +47,9 @@ class QLambda(QSettings, Objective):
         best = jnp.where(legal.any(-1), jnp.where(legal, acted.scores, -jnp.inf).max(-1), 0.0)
         return _mixed(best, judged.scores[..., 0], alive, by_agent=by_agent), (own, critics)
 
-    def loss(self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe) -> Loss:
+    def loss(
+        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe, key: PRNGKeyArray
+    ) -> Loss:
         decision, alive = batch.decision, batch.observation.alive
         start, critic_start = take(batch.critic_memory, 0)
         acted, recalled = unroll(networks.actor, seen.views, decision.noise, start, batch.forget)

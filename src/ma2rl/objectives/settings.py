@@ -15,6 +15,16 @@ class PPOSettings:
 
 
 @dataclass(frozen=True)
+class ContrastSettings(PPOSettings):
+    """For ma2cl."""
+
+    contrast_weight: float = setting(0.01, "Weight of the contrastive loss.")
+    target_rate: float = setting(
+        0.01, "How far the target encoder follows, for each gradient step.", high=1
+    )
+
+
+@dataclass(frozen=True)
 class QSettings:
     """Q(lambda), by which pqn-vdn learns."""
 

@@ -134,21 +134,20 @@ def update(
 
 
 def make_batch(rollout: Rollout, estimates: Estimates, chunk: int) -> Batch:
-    seen = rollout.observation
+    observation, done = rollout.observation, rollout.outcome.done
+    last = done[..., None] | ~rollout.successor.alive
     return Batch(
-        observation=seen,
+        observation=observation,
         decision=rollout.decision,
         critic_memory=take(estimates.critic_memory, slice(None, None, chunk)),
         clock=estimates.dials,
-        done=rollout.outcome.done,
+        done=done,
         advantage=estimates.standardised,
         value=estimates.value,
         value_target=estimates.target,
         value_weight=estimates.weight,
-        weight=agent_weights(seen.alive),
-        hindsight=hindsight(
-            seen.unmasked().known, rollout.outcome.done[..., None] | ~rollout.successor.alive
-        ),
+        weight=agent_weights(observation.alive),
+        hindsight=hindsight(observation.unmasked().known, last),
     )
 
 

@@ -13,7 +13,6 @@ from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.envs import DEFAULTS, HostEnv
 from ma2rl.envs.tasks import smax, spread
-from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.play.trace import Trace, check_geometry, tracer
@@ -214,7 +213,6 @@ def _shares(values: np.ndarray) -> np.ndarray:
 def _sight(env: object, trace: Trace) -> Float[np.ndarray, "frame agent"] | None:
     """Known for our own families alone: the entity contract says what is seen, and not why."""
     own_rows = np.asarray(trace.observation.entities[:, :, 0])
-    env = env.task if isinstance(env, Unrevealed) else env
     if trace.board is not None and trace.board.sight is not None:
         return np.full(own_rows.shape[:2], trace.board.sight + 0.5)
     if isinstance(env, spread.Spread) and math.isfinite(env.sight):

@@ -173,8 +173,7 @@ def _expand(
     for recipe, algo in itertools.product(recipes, algos):
         with located(f"the experiment {_name(experiment.name, recipe.variant)!r}"):
             settings = settings_of(recipe, algo)
-        unread = tuple(name for name in recipe.values if name not in settings.values())
-        settings = dataclasses.replace(settings, unread=unread)
+        settings = dataclasses.replace(settings, unread=settings.ignored(recipe.values))
         scored = tuple(dict.fromkeys((*settings.run.tasks, *settings.run.eval_tasks)))
         for seed in seeds:
             own = with_run(settings, seed=seed, eval_tasks=scored)

@@ -110,8 +110,7 @@ def resolve(
     settings = complete(chosen, inherited_architecture(chosen, out))
     # Format 1 listed every algorithm's settings.
     deliberate = given if config and read_toml(config, CONFIG_FORMAT)[1] == 1 else stored | given
-    unread = tuple(name for name in deliberate if name not in settings.values())
-    return dataclasses.replace(settings, unread=unread)
+    return dataclasses.replace(settings, unread=settings.ignored(deliberate))
 
 
 def inherited_architecture(chosen: Mapping[str, Any], out: PathLike | None) -> dict[str, Any]:

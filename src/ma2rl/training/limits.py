@@ -131,11 +131,12 @@ def _activations(network: Network, size: Size, features: int, state: int = 0) ->
     """Bytes that one agent's step keeps for the backward pass."""
 
     def kept(view: View) -> Any:
-        def scores(network: Network) -> Any:
+        def step(network: Network) -> Any:
             memory, noise = network.blank_memory(size.rows), network.blank_noise(size.rows)
-            return jax.vmap(lambda view: network(view, memory, noise)[0].scores)(view)
+            output, memory = jax.vmap(lambda view: network(view, memory, noise))(view)
+            return output.scores, memory  # Further losses may train what only the memory holds.
 
-        return jax.vjp(scores, network)[1]
+        return jax.vjp(step, network)[1]
 
     def for_batch(count: int) -> int:
         mask = jax.ShapeDtypeStruct((count, size.rows), bool)

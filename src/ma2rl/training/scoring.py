@@ -10,6 +10,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RewardMode, RunSettings
 from ma2rl.envs import DEFAULTS, AnyEnv, make_env
+from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.evaluate import Score, play_episodes
 from ma2rl.play.scripts import SCRIPT_PREFIX, find_script
@@ -42,14 +43,20 @@ def line_up(
         raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
     if isinstance(source, str) and source.startswith(SCRIPT_PREFIX):
         name = source.removeprefix(SCRIPT_PREFIX)
-        envs = list(map(env_maker(run, open_task), tasks))
+        envs = _opened(tasks, run, open_task)
         return [Match(env, find_script(name, env.layout), env.adaptation.reward) for env in envs]
     policy = source if isinstance(source, Policy) else load_policy(source)
-    envs = list(map(env_maker(replace(run, team=run.team or policy.side), open_task), tasks))
+    envs = _opened(tasks, replace(run, team=run.team or policy.side), open_task)
     for task, env in zip(tasks, envs, strict=True):
         policy.blueprint.check_fits(task, env.layout, env.size)
         check_memory_to_play(task, policy.networks.actor, env.size, len(env.layout.features))
     return [Match(env, policy.actor(sample=sample), policy.reward) for env in envs]
+
+
+def _opened(tasks: Sequence[str], run: RunSettings, open_task: TaskOpener) -> list[AnyEnv]:
+    """Only training is denied the truth. Scripts, replays and the measure of inference read it."""
+    envs = map(env_maker(run, open_task), tasks)
+    return [env.task if isinstance(env, Unrevealed) else env for env in envs]
 
 
 @explaining_lack_of_memory()

@@ -1,14 +1,15 @@
 """A run's settings: those of every run, and its algorithm's own. This module imports no JAX."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
+from ma2rl.algorithms.settings import UNREAD_WITH_TRACKS
 from ma2rl.core.settings import FIELDS, LearnSettings, RunSettings, checked, fields_of, instance
-from ma2rl.objectives.settings import PPOSettings, QSettings
+from ma2rl.objectives.settings import ContrastSettings, PPOSettings, QSettings
 
 if TYPE_CHECKING:
     from ma2rl.algorithms.base import Algorithm
@@ -17,6 +18,7 @@ GROUPS = {
     "training": RunSettings,
     "learning": LearnSettings,
     "ppo": PPOSettings,
+    "ma2cl": ContrastSettings,
     "q_lambda": QSettings,
     **ALGORITHM_GROUPS,
 }
@@ -32,7 +34,7 @@ class Settings:
     own: Mapping[str, Any] = dataclasses.field(hash=False)
     """Of the algorithm and its objective. As plain values, they can be read without a plug-in."""
     unread: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    """Those that were given, and that only other algorithms read."""
+    """Those that were given, and that this run does not read."""
 
     @staticmethod
     def of(algorithm: "Algorithm", values: Mapping[str, Any]) -> "Settings":
@@ -61,6 +63,18 @@ class Settings:
         """What a policy file stores, and a fine-tune inherits."""
         stored = (name for name, each in fields_of(self.algorithm.settings).items() if each.stored)
         return {"scale_features": self.learn.scale_features} | {n: self.own[n] for n in stored}
+
+    def ignored(self, given: Iterable[str]) -> tuple[str, ...]:
+        """Those of the `given` settings that change nothing."""
+        values = self.values()
+        tracking = values.get("tracks") and values.get("layers") == "compact"
+        idle = UNREAD_WITH_TRACKS if tracking and self.run.algo in BUILT_IN else ()
+        return tuple(
+            name
+            for name in given
+            if name not in values
+            or (name in idle and values[name] != BUILT_IN_FIELDS[name].default)
+        )
 
     def values(self) -> dict[str, Any]:
         return {**vars(self.run), **vars(self.learn), **self.own}
