@@ -1,6 +1,7 @@
 """The measure of inference, on episodes small enough to work out by hand."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,6 +77,14 @@ def test_dead_entities_and_dead_agents_do_not_count():
     others, guesses = [[4, GONE], [50, GONE]], [[5, 4], [0, 0]]
     trace = episode([0, 0], others, [[0, 0], [0, 0]], guesses, alive=[True, False])
     assert errors(trace) == Inference(1, approx(1), approx(0), approx(0))
+
+
+def test_belief_is_averaged_over_entities_once_seen_apart_for_the_hidden_and_the_gone():
+    others, seen = [[1, 2, 3], [1, GONE, 3], [1, GONE, 3]], [[1, 1, 0], [0, 0, 0], [0, 0, 0]]
+    trace = episode([0, 0, 0], others, seen, guesses=[[0, 0, 0]] * 3)
+    chances = np.array([[[1, 1, 1, 0.5]], [[1, 0.9, 0.4, 0.5]], [[1, 0.7, 0.2, 0.5]]])
+    result = errors(replace(trace, output=replace(trace.output, existence=chances)))
+    assert (result.belief_in_hidden, result.belief_in_gone) == approx((0.8, 0.3))
 
 
 def test_with_nothing_hidden_there_is_no_error():

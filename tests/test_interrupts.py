@@ -13,6 +13,8 @@ import ma2rl
 from ma2rl.cli.tasks import Tasks
 from ma2rl.training.recorder import Recorder
 
+pytestmark = pytest.mark.optimised
+
 TOY = TINY | {"tasks": "toy:recall", "algo": "toy", "steps": 64}
 
 

@@ -18,7 +18,7 @@ from ma2rl.training import loop
 from ma2rl.training.config import resolve
 from ma2rl.training.trainer import learning_rates
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.usefixtures("with_toys"), pytest.mark.optimised]
 
 # Five updates take each episode past its end, in the middle of a chunk.
 SHORT = {"tasks": "spread:2", "steps": 160, "seed": 3, **TINY}

@@ -34,6 +34,9 @@ SIGHT, SEED = 0.8, 3
 TASK = f"spread:3,sight={SIGHT}"
 WAREHOUSE = f"{Path(__file__).parents[1] / 'examples' / 'warehouse.py'}:make"
 
+BELIEFS = """(beliefs) => beliefs.map((each) =>
+  [each.dataset.row, each.getAttribute("opacity"), each.firstChild.getAttribute("r")].map(Number))"""
+
 Played = collections.namedtuple("Played", "actions output outcome")
 as_shown = functools.partial(pytest.approx, rel=5.1e-4)
 
@@ -111,6 +114,12 @@ def test_the_page_draws_the_episode_and_obeys_its_controls(policy_for, tmp_path)
             offsets = output.inferred[1:][hidden][:, spread.LAYOUT.columns(["dx", "dy"])]
             offsets = offsets / spread.OFFSET_SCALE
             assert_same_points(marks(page, ".guess"), origin + scale * np.unique(offsets, axis=0))
+            beliefs = page.eval_on_selector_all("#world .belief", BELIEFS)
+            assert beliefs
+            for row, opacity, radius in beliefs:
+                assert opacity == pytest.approx(output.existence[row], abs=1e-3)
+                doubt = output.doubt[row] / spread.OFFSET_SCALE
+                assert radius == pytest.approx(doubt * r / SIGHT, abs=0.5)
             miss = np.linalg.norm(offsets - (others - own)[hidden], axis=1).mean()
             assert number_after("by", page, "#perception") == pytest.approx(miss, rel=0.051)
 

@@ -75,7 +75,7 @@ class Eval:
             print()
             print_table(("task", "reported at the end", "mean"), reported, numeric=True)
         if inferences:
-            print("\nMean distance from a guess to a hidden entity:")
+            print("\nMean distance from a guess to a hidden entity, and belief that one exists:")
             errors = [
                 (
                     task,
@@ -84,7 +84,8 @@ class Eval:
                 )
                 for task, (cases, *rest) in zip(self.tasks, map(astuple, inferences), strict=True)
             ]
-            header = ("task", "cases", "inferred", "last seen", "mean position")
+            distances = "inferred", "last seen", "mean position"
+            header = ("task", "cases", *distances, "belief if hidden", "if gone")
             print_table(header, errors, numeric=True)
 
 

@@ -271,8 +271,9 @@ class _Frame:
         captions = [(recording.task, f"{clock}, {ending}" if ending else clock)]
         if self._hides:
             cross = "" if recording.guesses is None else "cross: its guess"
-            cross += "" if recording.doubts is None else ", and doubt"
             captions.append((f"hollow: hidden from agent {recording.agent} (black)", cross))
+            if recording.doubts is not None:
+                captions.append(("ring: how far off it expects that guess to be", ""))
         if recording.levels is not None:
             captions.append(("number: its level", ""))
         if recording.enemy_targets is not None:

@@ -29,6 +29,10 @@ class Inference:
     last_seen: float | None
     """Where that agent last saw the entity, or the mean position if it never has."""
     mean_position: float | None
+    belief_in_hidden: float | None = None
+    """The policy's mean chance that an entity exists, where it has seen it and it is hidden."""
+    belief_in_gone: float | None = None
+    """The same, where it has seen it and it is gone."""
 
 
 def measure_inference(
@@ -64,7 +68,7 @@ def mean_hidden_place(traces: Iterable[Trace]) -> Float[np.ndarray, " 2"]:
 
 def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> Inference:
     """The references are paired as the policy's guesses are, so that all three meet one test."""
-    cases, totals = 0, dict[str, float]()
+    cases, totals, beliefs = 0, dict[str, float](), np.zeros((2, 2))
     for trace in traces:
         truth, hidden = _true_places(trace), hidden_rows(trace)
         guesses = {
@@ -74,12 +78,25 @@ def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> 
         if trace.output is not None and trace.output.inferred is not None:
             guesses["inferred"] = trace.places(trace.output.inferred)
         cases += int(hidden.sum())
+        beliefs += _belief_totals(trace)
         for name, guess in guesses.items():
             rows = partners(trace, guess)
             misses = guess - np.take_along_axis(truth, rows[..., None], axis=2)
             totals[name] = totals.get(name, 0) + float(np.hypot(*misses[hidden].T).sum())
     means = {name: total / cases for name, total in totals.items() if cases}
-    return Inference(cases, *map(means.get, ("inferred", "last_seen", "mean_position")))
+    distances = map(means.get, ("inferred", "last_seen", "mean_position"))
+    chances = (float(total / count) if count else None for total, count in beliefs)
+    return Inference(cases, *distances, *chances)
+
+
+def _belief_totals(trace: Trace) -> Float[np.ndarray, "2 2"]:
+    """The sum and the count of the chances given to entities once seen: hidden, then gone."""
+    if trace.output is None or trace.output.existence is None:
+        return np.zeros((2, 2))
+    seen, chances = trace.observation, trace.output.existence
+    lost = np.logical_or.accumulate(seen.visible) & ~seen.visible & seen.alive[..., None]
+    kinds = (np.asarray(lost & there)[:-1] for there in (trace.exists, ~trace.exists))
+    return np.array([(chances[rows].sum(), rows.sum()) for rows in kinds])
 
 
 def partners(trace: Trace, guess: Places) -> Int[np.ndarray, "time agent row"]:

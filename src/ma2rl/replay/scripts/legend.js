@@ -92,16 +92,16 @@ function legendEntries() {
         : "The policy makes one guess, which stands for every unseen entity.",
     },
     {
-      when: occurs.guesses && episode.doubts,
-      title: "How far off it expects to be",
-      icon: group(doubtRing(middle, 17), guessMark("", middle, 9)),
-      note: "A guess fades as it stops believing that the entity is there.",
-    },
-    {
       when: occurs.guesses && occurs.hidden,
       title: "How wrong that is",
       icon: line("miss", left, right),
       note: "From a guess to the true place.",
+    },
+    {
+      when: occurs.guesses && episode.doubts,
+      title: "How far off it expects to be",
+      icon: group(doubtRing(middle, 17), guessMark("", middle, 9)),
+      note: "A guess fades as it stops believing that the entity is there.",
     },
     {
       when: occurs.guesses && occurs.gone,
