@@ -20,19 +20,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ[STORING_VARIABLE] = "0"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling(request):
-    """Most programs here run a few times, and unoptimised they compile in half the time.
-
-    A file marked `optimised` trains for long, or compares its bits with another process's.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("optimised"):
-            options = runtime._compiler_options() | {"xla_backend_optimization_level": 0}
-            patch.setattr(runtime, "_compiler_options", lambda: options)
-        yield
-
-
 @pytest.fixture(scope="module")
 def with_toys():
     """Adds the tasks `toy:...`, as a file in the package would, and the algorithm `toy`."""

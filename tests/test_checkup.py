@@ -10,8 +10,6 @@ import ma2rl
 from ma2rl.training import loop
 from ma2rl.training.decline import declines
 
-pytestmark = pytest.mark.optimised
-
 SIZES = {"devices": 1, "in_process": True, "progress": False}
 
 

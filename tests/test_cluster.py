@@ -53,8 +53,6 @@ from ray._common.usage.usage_lib import _usage_stats_report_url, usage_stats_ena
 from ray._private.ray_constants import ENABLE_RAY_CLUSTER
 from ray.cluster_utils import Cluster
 
-pytestmark = pytest.mark.optimised
-
 assert not ENABLE_RAY_CLUSTER  # Which means loopback only.
 assert not usage_stats_enabled() and "://" not in _usage_stats_report_url()
 node = dict(num_cpus=1, num_gpus=1, resources={"TPU": 0}, include_dashboard=False, wait=False)

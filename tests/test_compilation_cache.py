@@ -6,9 +6,6 @@ os.environ["XDG_CACHE_HOME"] = sys.argv[1]
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 import jax
 from ma2rl.backend import runtime
-import pytest
-
-pytestmark = pytest.mark.optimised
 
 runtime.prepare()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -21,8 +21,6 @@ from ma2rl.play.acting import Actor
 from ma2rl.play.sources import open_collectors
 from ma2rl.training.deadlock import greedy_gap
 
-pytestmark = pytest.mark.optimised
-
 
 class Doorway(ma2rl.Env):
     """Two agents that see the same get through only if exactly one of them goes."""

@@ -81,8 +81,8 @@ def test_only_sampling_reads_the_key(untrained_file, sample):
     def play(key):
         seen = env.observe(jax.random.key(0), env.reset(jax.random.key(1)))
         draws = player.draw(key, env.size)
-        decision, memory, output = player(seen, player.blank_memory(env.size), draws)
-        return decision.action, memory, output.scores
+        decision, _, output = player(seen, player.blank_memory(env.size), draws)
+        return decision.action, output.skill, output.scores
 
     for by_key in jax.device_get(jax.jit(jax.vmap(play))(jax.random.split(jax.random.key(2), 8))):
         assert np.allclose(by_key, by_key[0], rtol=0, atol=1e-6) != sample

@@ -13,8 +13,6 @@ import ma2rl
 from ma2rl.cli.tasks import Tasks
 from ma2rl.training.recorder import Recorder
 
-pytestmark = pytest.mark.optimised
-
 TOY = TINY | {"tasks": "toy:recall", "algo": "toy", "steps": 64}
 
 

@@ -12,8 +12,6 @@ from ma2rl.backend import runtime
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.runtime import jit
 
-pytestmark = pytest.mark.optimised
-
 
 def check(operation, *shapes):
     """Compare values and gradients with JAX's own. Small integers make every sum exact."""

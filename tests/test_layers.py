@@ -44,5 +44,6 @@ def test_only_algorithms_and_displays_name_a_skill_a_vae_or_a_belief():
         if re.search("skill|vae|belief", path.read_text(encoding="utf-8"), re.IGNORECASE)
         and layer_of(path) not in ("algorithms", "replay")
     }
-    # A field for display, and advice to the user.
-    assert naming == {"core/network.py", "envs/checker/findings.py"}
+    # A field for display, advice to the user, and the measure of inference.
+    displays = {"core/network.py", "envs/checker/findings.py"}
+    assert naming == displays | {"training/inference.py", "cli/evaluate.py"}

@@ -18,7 +18,7 @@ from ma2rl.training import loop
 from ma2rl.training.config import resolve
 from ma2rl.training.trainer import learning_rates
 
-pytestmark = [pytest.mark.usefixtures("with_toys"), pytest.mark.optimised]
+pytestmark = pytest.mark.usefixtures("with_toys")
 
 # Five updates take each episode past its end, in the middle of a chunk.
 SHORT = {"tasks": "spread:2", "steps": 160, "seed": 3, **TINY}
@@ -104,7 +104,7 @@ def test_a_living_agent_without_a_legal_action_is_a_named_error(tmp_path, capsys
 
 def test_each_update_logs_its_losses_skills_and_episodes(short_run):
     lines = metrics(short_run)
-    losses = ["policy", "value", "observation_vae", "state_vae", "reconstruction"]
+    losses = ["policy", "value", "inference", "doubt", "existence"]
     assert [line["steps"] for line in lines] == [32, 64, 96, 128, 160]
     assert [line["train"]["spread:2"]["episodes"] for line in lines] == [0, 0, 0, 4, 0]
     for line in lines:

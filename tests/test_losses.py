@@ -14,6 +14,7 @@ from ma2rl.core.settings import LearnSettings
 from ma2rl.core.types import CLOCK_DIALS, Size
 from ma2rl.envs.tasks.smax import LAYOUT
 from ma2rl.objectives.base import Batch, Recipe
+from ma2rl.objectives.hindsight import hindsight
 from ma2rl.objectives.losses import minibatch_loss
 from ma2rl.objectives.ppo import clipped_surrogate, value_error
 from ma2rl.objectives.schedule import minibatch_order
@@ -42,6 +43,7 @@ def random_batch(networks, layout, size, seed):
         value_target=target,
         value_weight=np.ones_like(target),
         weight=rollout.observation.alive / np.float32(size.agents),
+        hindsight=hindsight(rollout.observation.unmasked().known, rollout.outcome.done[..., None]),
     )
 
 

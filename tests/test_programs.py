@@ -149,8 +149,6 @@ from ma2rl.backend.programs import Program
 from ma2rl.objectives import ppo
 runtime.prepare()
 import jax
-
-pytestmark = pytest.mark.optimised
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for delta in sys.argv[1:]:
     file = pathlib.Path(ppo.__file__)

@@ -35,7 +35,8 @@ TASK = f"spread:3,sight={SIGHT}"
 WAREHOUSE = f"{Path(__file__).parents[1] / 'examples' / 'warehouse.py'}:make"
 
 BELIEFS = """(beliefs) => beliefs.map((each) =>
-  [each.dataset.row, each.getAttribute("opacity"), each.firstChild.getAttribute("r")].map(Number))"""
+  [each.dataset.row, each.getAttribute("opacity"), each.firstChild.getAttribute("r")].map(Number)
+)"""
 
 Played = collections.namedtuple("Played", "actions output outcome")
 as_shown = functools.partial(pytest.approx, rel=5.1e-4)

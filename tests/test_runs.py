@@ -30,7 +30,7 @@ from ma2rl.training.folder import RunFolder
 from ma2rl.training.lock import locked
 from ma2rl.training.trainer import Trainer
 
-pytestmark = [pytest.mark.usefixtures("with_toys"), pytest.mark.optimised]
+pytestmark = pytest.mark.usefixtures("with_toys")
 
 TOY = TINY | {"algo": "toy", "tasks": ["toy:recall"], "steps": 6 * 32}
 NEWEST, PREVIOUS = "checkpoint.safetensors", "checkpoint-previous.safetensors"

@@ -157,12 +157,16 @@ def test_offsets_keep_their_directions_and_distances(rng):
     assert 0.5 < scaled[:, 1].std() < 2
 
 
-def test_a_belief_stays_in_place_as_the_agent_moves_and_comes_out_in_raw_units(rng):
+@pytest.mark.parametrize("tracks", [True, False])
+def test_a_belief_stays_in_place_as_the_agent_moves_and_comes_out_in_raw_units(rng, tracks):
     own = rng.normal(1e4, 20, (99, 2))
     rows = placed_rows(own, np.broadcast_to([1e4 + 900, 1e4 - 400], (99, 1, 2)))
-    blueprint = Blueprint.of(find_algorithm("ma2rl"), {}, PLACED, Size(1, 2))
+    blueprint = Blueprint.of(find_algorithm("ma2rl"), {"tracks": tracks}, PLACED, Size(1, 2))
     networks = blueprint.build()
-    networks.actor.beliefs.trust.bias[:] = 30  # It believes its last sighting wholly.
+    if tracks:  # Either way, it believes its last sighting wholly.
+        networks.actor.tracker.changes.weight[:] = 0
+    else:
+        networks.actor.beliefs.trust.bias[:] = 30
     scaling = fitted(rows.reshape(-1, 6), layout=PLACED)
     assert scaling.stretch < 0.1
 
@@ -185,7 +189,8 @@ def test_act_takes_raw_rows_and_reads_no_hidden_one(rng):
     def actions(rows):
         scaling = fitted(rows.reshape(-1, 6), layout=PLACED)
         policy = Policy(blueprint, shaken(blueprint.build()), scaling)
-        return policy.act(np.where(visible[..., None], rows, np.nan), visible)[0].tolist()
+        hidden = np.where(visible[..., None], rows, np.nan)
+        return policy.act(hidden, visible, rng=np.random.default_rng(0))[0].tolist()
 
     assert actions(rows) == actions(1000 * rows)
     assert 5 < sum(actions(rows)) < 55

@@ -220,8 +220,6 @@ import os
 from unittest import mock
 from ma2rl.study.ray_pool import this_machine_only
 
-pytestmark = pytest.mark.optimised
-
 with this_machine_only(), mock.patch("requests.get") as get:
     from ray._common.usage.usage_lib import get_cluster_config_to_report
 

@@ -117,7 +117,7 @@ class Tracker(eqx.Module):
             shift = self.odometry(jnp.concatenate([own - own_before, action]))
         rows = with_distances(self.layout, tracks.rows + shift)
 
-        just_seen = tracks.recency[:, 0] == 1
+        just_seen = (tracks.recency[:, 0] == 1) & view.present
         company = just_seen @ rows / jnp.maximum(just_seen.sum(), 1)
         hidden = jax.nn.relu(
             self.read_track(jnp.concatenate([rows, tracks.cues], axis=-1))
