@@ -22,6 +22,7 @@ from ma2rl.algorithms.settings import (
     NoMAESettings,
     NoReuseSettings,
     VAESettings,
+    uses_tracks,
 )
 from ma2rl.algorithms.tracking import Teacher, TrackingActor
 from ma2rl.core.network import ActorCritic, Losses, Memory, Network, Output
@@ -194,10 +195,6 @@ class MA2RL(Network):
         return losses
 
 
-def _tracking(settings: NoMAESettings) -> bool:
-    return settings.tracks and settings.layers == "compact"
-
-
 def _loss_weights(settings: NoDecoderSettings) -> dict[str, float]:
     weights = vae_weights(settings) | {"reconstruction": settings.reconstruction_weight}
     # An ablation has no such setting.
@@ -206,7 +203,7 @@ def _loss_weights(settings: NoDecoderSettings) -> dict[str, float]:
 
 
 def _loss_steps(settings: NoDecoderSettings) -> int | None:
-    return None if _tracking(settings) else vae_steps(settings)
+    return None if uses_tracks(vars(settings)) else vae_steps(settings)
 
 
 def _variant(
@@ -219,7 +216,7 @@ def _variant(
         actor: Network
         if layout.flat:
             actor = FlatActor(layout, settings, rng)
-        elif not _tracking(settings):
+        elif not uses_tracks(vars(settings)):
             actor = MA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
         elif isinstance(settings, NoReuseSettings) and not settings.beliefs:
             actor = TrackingActor(layout, settings, rng, teacher=None, fills=False)

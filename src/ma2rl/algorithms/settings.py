@@ -93,6 +93,11 @@ class UPDeTSettings(LayerSettings):
     memory_token: bool = setting(False, "Give UPDeT the memory token of its original paper.")
 
 
+def uses_tracks(values: Mapping[str, Any]) -> bool:
+    """Whether a built-in algorithm with these settings acts through `tracking.py`."""
+    return bool(values.get("tracks")) and values["layers"] == "compact"
+
+
 # Only the paper's autoencoders read these.
 UNREAD_WITH_TRACKS = (
     *("latent", "vae_weight", "kl_weight"),

@@ -1,6 +1,6 @@
 """A learned filter for each row: predict it a step ahead, and correct it whenever it is seen.
 
-All rows share the weights and none reads another's track, so the cost is linear in rows.
+All rows share the weights, and each reads only a mean of the others, so the cost is linear in rows.
 """
 
 from typing import NamedTuple

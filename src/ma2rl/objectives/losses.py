@@ -24,9 +24,9 @@ def minibatch_loss(
     length = len(batch.done)
     count = min(recipe.loss_steps or length, length)
     keys = jax.random.split(key, (2, count, *batch.weight.shape[1:]))
-    steps: Array | slice = (jax.random.key_data(key)[0] % length + jnp.arange(count)) % length
-    if recipe.loss_steps is None:
-        steps = slice(None)
+    steps: Array | slice = slice(None)
+    if recipe.loss_steps is not None:
+        steps = (jax.random.key_data(key)[0] % length + jnp.arange(count)) % length
     truth = replace(seen.truth, hindsight=batch.hindsight)
     for prefix, network, inputs, network_keys in (
         ("", networks.actor, (seen.views, truth, recalled), keys[0]),

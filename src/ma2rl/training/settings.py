@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
-from ma2rl.algorithms.settings import UNREAD_WITH_TRACKS
+from ma2rl.algorithms.settings import UNREAD_WITH_TRACKS, uses_tracks
 from ma2rl.core.settings import FIELDS, LearnSettings, RunSettings, checked, fields_of, instance
 from ma2rl.objectives.settings import ContrastSettings, PPOSettings, QSettings
 
@@ -67,8 +67,7 @@ class Settings:
     def ignored(self, given: Iterable[str]) -> tuple[str, ...]:
         """Those of the `given` settings that change nothing."""
         values = self.values()
-        tracking = values.get("tracks") and values.get("layers") == "compact"
-        idle = UNREAD_WITH_TRACKS if tracking and self.run.algo in BUILT_IN else ()
+        idle = UNREAD_WITH_TRACKS if self.run.algo in BUILT_IN and uses_tracks(values) else ()
         return tuple(
             name
             for name in given
