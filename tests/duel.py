@@ -34,3 +34,20 @@ class Duel(ParallelEnv):
 
 def by_the_clock(agent, observation):
     return observation % PLACES
+
+
+class Auction(Duel):
+    """Two alike sides. The higher bid wins a point, and the info tells the other's last bid."""
+
+    def __init__(self):
+        self.metadata = {"name": "auction"}
+        self.possible_agents = ["left", "right"]
+
+    def step(self, actions):
+        agents, self.round = self.agents, self.round + 1
+        other = dict(zip(agents, (actions[agent] for agent in agents[::-1]), strict=True))
+        rewards = {agent: float(np.sign(actions[agent] - other[agent])) for agent in agents}
+        over = dict.fromkeys(agents, self.round == ROUNDS)
+        self.agents = [] if self.round == ROUNDS else agents
+        infos = {agent: {"their_bid": other[agent]} for agent in agents}
+        return dict.fromkeys(agents, self.round), rewards, over, dict.fromkeys(agents, False), infos

@@ -206,7 +206,7 @@ def test_the_example_builds_the_rows_that_spread_does(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from onnx_team import World
 
-    world, env = World(agents=3, seed=0), spread.Spread(3, sight=1.0)
+    world, env = World(agents=3, seed=0), spread.Spread("3", sight=1.0)
     world.step(["up", "left", "stay"])
     state = spread.SpreadState(world.positions, world.velocities, world.landmarks, 0)
     expected = quick_jit(lambda state: env.observe(None, state))(state)

@@ -10,7 +10,7 @@ from helpers import command
 
 import ma2rl
 from ma2rl.envs import Task
-from ma2rl.envs.tasks.smax import parse_line_up
+from ma2rl.envs.tasks.smax.line_ups import LineUp
 from ma2rl.store.file import PRETRAINED_FOLDER
 from ma2rl.study.plan import read_study
 
@@ -49,7 +49,7 @@ def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw():
 
 def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out():
     def units(name):
-        return tuple(tuple(sorted(side)) for side in parse_line_up(name)[:2])
+        return tuple(tuple(sorted(side)) for side in LineUp.parse(name).types)
 
     card = (ROOT / "docs" / "pretrained.md").read_text(encoding="utf-8")
     held_out = re.findall(r"`(\w+)`", card.split("### Held-out")[1].split("###")[0])

@@ -11,7 +11,8 @@ from ma2rl.backend.runtime import as_key, jit
 from ma2rl.core.errors import InputError
 from ma2rl.core.trees import by_name, leaf_name
 from ma2rl.envs import make_env
-from ma2rl.envs.tasks.smax import LAYOUT, UNITS, parse_line_up
+from ma2rl.envs.tasks.smax import LAYOUT, UNITS
+from ma2rl.envs.tasks.smax.line_ups import LineUp
 
 jaxmarl = pytest.importorskip("jaxmarl.environments.smax")
 
@@ -20,6 +21,11 @@ KEY = jax.random.key(0)
 LINE_UP = "1r2s1h_vs_1m1z1zg"
 ALLIES, ENEMIES = 4, 3
 STOP = LAYOUT.own_actions.index("stop")
+
+
+def parse_line_up(name):
+    line_up = LineUp.parse(name)
+    return *line_up.types, line_up.redrawn
 
 
 def original(name, **options):
@@ -263,7 +269,10 @@ def test_zg_is_a_zergling_and_z_a_zealot():
     assert parse_line_up("2zg1z_vs_1z1zg") == ([4, 4, 3], [3, 4], False)
 
 
-@pytest.mark.parametrize("name", ["MMM", "2x3z", "3m_vs_", "s3", "0m", "3m_vs_0z", "99999999999m"])
+@pytest.mark.parametrize(
+    "name",
+    ["MMM", "2x3z", "3m_vs_", "s3", "0m", "3m_vs_0z", "99999999999m", "0..3m", "2..1001m", "3..m"],
+)
 def test_bad_line_ups_are_refused(name):
     with pytest.raises(InputError, match=r"line-up|A team has"):
         parse_line_up(name)

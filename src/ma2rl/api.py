@@ -145,7 +145,8 @@ def evaluate(
         sample: Sample actions and latents, as in training, in place of acting greedily.
         reward: How rewards by agent add up. Without it, as the policy trained.
         team: The agents that the policy plays, as a shell pattern. Without it, as it trained.
-        opponent: Who plays the others: a policy's path or "file.py:function". Without it, chance.
+        opponent: Who plays the others: a policy's path, "self" or "file.py:function". Without it,
+            chance, or in SMAX its script.
         algo: As for `load`.
         workers: Processes that step host simulators; 0 lets ma2rl choose.
         in_process: Step host simulators in this process, as for debugging.

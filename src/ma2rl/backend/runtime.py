@@ -94,6 +94,7 @@ class Stream(enum.IntEnum):
     ROLLOUT = 1
     UPDATE = 2
     EVALUATION = 3
+    OPPONENTS = 4
 
 
 def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.ndarray, "count 2"]:

@@ -101,7 +101,8 @@ class RunSettings:
     )
     opponent: str = setting(
         "",
-        "Who plays the other agents: a policy, file.py:function, or by default scripted:random.",
+        "Who plays the other side: a policy, self, file.py:function or scripted:random. "
+        "By default that last, or in SMAX its script.",
     )
     eval_tasks: tuple[str, ...] = setting((), "Tasks to score greedily while training.")
     eval_count: int = setting(10, "Evenly spaced evaluations, after one at step 0.", low=1)
@@ -115,6 +116,10 @@ class RunSettings:
     stall_seconds: float = setting(120.0, "How long a host simulator may take to answer.", low=0.1)
     checkpoint_seconds: float = setting(30.0, "Wall time between checkpoints.")
     tensorboard: bool = setting(False, "Also log to TensorBoard, in the run folder.")
+
+    @property
+    def self_play(self) -> bool:
+        return self.opponent == "self"
 
 
 @dataclass(frozen=True)

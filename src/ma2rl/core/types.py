@@ -11,7 +11,7 @@ agent itself. Axis names, throughout the package:
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -183,6 +183,24 @@ class Observation(eqx.Module):
             return view
         shape = (*self.alive.shape, self.state.shape[-1])
         return dataclasses.replace(view, state=jnp.broadcast_to(self.state[..., None, :], shape))
+
+    def padded(self, size: Size, pad: Callable[..., Any] = jnp.pad) -> Self:
+        """Zeros make padding agents dead, padding rows absent and padding actions illegal."""
+
+        def grown(leaf: Array, *shape: int) -> Any:
+            target = (*self.alive.shape[:-1], size.agents, *shape)
+            return pad(leaf, [(0, new - old) for new, old in zip(target, leaf.shape, strict=True)])
+
+        own_actions = self.action_mask.shape[-1] - self.target_rows.shape[-1]
+        return dataclasses.replace(
+            self,
+            entities=grown(self.entities, size.rows, self.entities.shape[-1]),
+            visible=grown(self.visible, size.rows),
+            present=grown(self.present, size.rows),
+            target_rows=grown(self.target_rows, size.targets),
+            action_mask=grown(self.action_mask, own_actions + size.targets),
+            alive=grown(self.alive),
+        )
 
     def _keeping(self, rows: Bool[Array, "*batch agent row"]) -> View:
         alive = self.alive[..., None]

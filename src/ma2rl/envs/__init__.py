@@ -1,5 +1,6 @@
 """Tasks by name: `family:name[,key=value...]`, where a family may be a user's file or module."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -11,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ma2rl.core.errors import InputError, unknown
+from ma2rl.core.errors import InputError, TrainingError, unknown
 from ma2rl.core.paths import user_path
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import LIST_ADVICE, Task, standard_name
@@ -20,6 +21,8 @@ from ma2rl.envs import factories, tasks
 from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.base import Env, Family, check_switch
 from ma2rl.envs.host import HostEnv
+from ma2rl.envs.mixture import mixture
+from ma2rl.envs.ranges import members, ranged_options
 from ma2rl.envs.unrevealed import Unrevealed
 
 __all__ = [
@@ -33,6 +36,7 @@ __all__ = [
     "families",
     "family_defaults",
     "identity",
+    "includes",
     "make_env",
 ]
 
@@ -65,10 +69,19 @@ def identity(text: str) -> Hashable:
         defaults = {(key, parameter.default) for key, parameter in parameters.items()}
         defaults.add(("reveal", True))
         # spread:03 is spread:3, and a line-up against itself needs no second half.
-        name = re.sub(r"^(.+)_vs_\1$", r"\1", task.name.lstrip("0"))
+        name = re.sub(r"^(smacv2_)?(\w+)_vs_\2(_units)?$", r"\1\2\3", task.name.lstrip("0"))
         return family.name, name, frozenset(task.options.items() - defaults)
     file = task.family if task.family.endswith(".py") else f"{task.family.replace('.', '/')}.py"
     return user_path(file).resolve(), task.name, frozenset(task.options.items())
+
+
+def includes(whole: str, task: str) -> bool:
+    """Whether `task` is `whole`, or one of those that its ranges stand for."""
+    named = set(map(int, re.findall(r"\d+", task)))
+    parts = members(
+        Task.parse(whole), lambda count: [n for n in named if count.low <= n <= count.high]
+    )
+    return identity(task) in map(identity, (whole, *map(str, parts)))
 
 
 def check_distinct(tasks: Iterable[str]) -> None:
@@ -84,23 +97,33 @@ def make_env(
     """`run` says where a user's simulator is tried out. If `strict`, a breach there is an error."""
     task = Task.parse(text)
     family = _family(task)
-    if family is None:
-        factory: Any = factories.NamedFactory(_source(task), task.name, task.options)
-    elif family.foreign:
-        make = functools.partial(family.make, task.name)
-        factory = functools.partial(factories.called_with_options, family.name, make, task.options)
-    else:
-        sides.check_none(text)
-        return _built_in(family, task, text)
-    compiled = family is not None and family.foreign == "compiled"
-    return factories.open_factory(text, factory, run, sides, strict=strict, known_compiled=compiled)
+    if family and not family.foreign:
+        return _built_in(family, task, text, sides)
+
+    def opened(task: Task, text: str = "") -> AnyEnv:
+        if family is None:
+            factory: Any = factories.NamedFactory(_source(task), task.name, task.options)
+        else:
+            made = functools.partial(family.make, task.name), task.options
+            factory = functools.partial(factories.called_with_options, family.name, *made)
+        compiled = family is not None and family.foreign == "compiled"
+        return factories.open_factory(
+            text or str(task), factory, run, sides, strict=strict, known_compiled=compiled
+        )
+
+    if not ranged_options(task):
+        return opened(task, text)
+    # Format 1 gave a factory 2..5 as text, so one that takes such text still gets it.
+    with contextlib.suppress(InputError, TrainingError):
+        return opened(task, text)
+    return mixture(task, opened)
 
 
-def _built_in(family: Family, task: Task, text: str) -> AnyEnv:
+def _built_in(family: Family, task: Task, text: str, sides: Sides) -> AnyEnv:
     options = dict(task.options)
     reveal = check_switch("reveal", options.pop("reveal", True))
     factories.check_options(family.name, family.make, options, skip=1)
-    env: AnyEnv = family.make(task.name, **options)
+    env: AnyEnv = sides.arranged(text, family.make(task.name, **options))
     if not isinstance(env, HostEnv):
         return env if reveal else Unrevealed(env)
     if not reveal:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.players import Player
 from ma2rl.core.settings import RewardMode
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 
@@ -64,6 +65,8 @@ class Env(abc.ABC, Generic[State]):
     adaptation: Adaptation = Adaptation()
     resets_rarely: bool = False
     """Whether episodes are long and a reset is dear. A CPU then resets them one at a time."""
+    other_side: Size | None = None
+    """Of a built-in task's enemy, if a player of the same layout may take its place."""
 
     @abc.abstractmethod
     def reset(self, key: PRNGKeyArray) -> State: ...
@@ -85,6 +88,10 @@ class Env(abc.ABC, Generic[State]):
     def board(self, state: State) -> Board | None:
         """None unless the task is played on a grid."""
         return None
+
+    def against(self, opponent: Player) -> "Env[State]":
+        """This task with another opponent, whose weights may be traced. Only for two sides."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The environment type for simulators that run on the host, outside compiled code."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +34,10 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def face(self, weights: Sequence[np.ndarray]) -> None:
+        """Give the opponent these leaves. Only for two sides."""
+        raise NotImplementedError
 
     def agent_name(self, index: int) -> str:
         return f"agent {index}"

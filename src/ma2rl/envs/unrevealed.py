@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
+from ma2rl.core.players import Player
 from ma2rl.core.types import Observation, Outcome
-from ma2rl.envs.base import Board, Env, State
+from ma2rl.envs.base import Env, State
 
 
 class Unrevealed(Env[State]):
@@ -25,8 +26,5 @@ class Unrevealed(Env[State]):
     def step(self, key: PRNGKeyArray, state: State, actions: Any) -> tuple[State, Outcome]:
         return self.task.step(key, state, actions)
 
-    def enemy_targets(self, state: State) -> Int[Array, " target"] | None:
-        return self.task.enemy_targets(state)
-
-    def board(self, state: State) -> Board | None:
-        return self.task.board(state)
+    def against(self, opponent: Player) -> Env[State]:
+        return Unrevealed(self.task.against(opponent))

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ma2rl.core.network import Network
 from ma2rl.core.settings import RewardMode
-from ma2rl.core.types import Decision, Observation, Rollout, Size
+from ma2rl.core.types import Decision, Rollout, Size
 
 MAX_GROUPS = 4
 # Groups merge, even below that number, if padding adds less than this share to the work.
@@ -69,31 +69,17 @@ def stack_group(
 
 
 def pad(rollout: Rollout, size: Size, actor: Network) -> Rollout:
-    """Zeros make padding agents dead, padding rows absent and padding actions illegal."""
-
-    def grown(leaf: Array, *shape: int) -> Array:
-        target = (*leaf.shape[:2], size.agents, *shape)
+    def grown(leaf: Array, like: Array) -> Array:
+        target = (*leaf.shape[:2], size.agents, *like.shape)
         return jnp.pad(leaf, [(0, new - old) for new, old in zip(target, leaf.shape, strict=True)])
-
-    def grown_observation(seen: Observation) -> Observation:
-        own_actions = seen.action_mask.shape[-1] - seen.target_rows.shape[-1]
-        return Observation(
-            entities=grown(seen.entities, size.rows, seen.entities.shape[-1]),
-            visible=grown(seen.visible, size.rows),
-            present=grown(seen.present, size.rows),
-            target_rows=grown(seen.target_rows, size.targets),
-            action_mask=grown(seen.action_mask, own_actions + size.targets),
-            alive=grown(seen.alive),
-            state=seen.state,
-        )
 
     action = jnp.zeros(rollout.decision.action.shape[3:])
     blank = Decision(
         actor.blank_memory(size.rows), actor.blank_noise(size.rows), action, jnp.zeros(())
     )
     return Rollout(
-        observation=grown_observation(rollout.observation),
-        decision=jax.tree.map(lambda leaf, like: grown(leaf, *like.shape), rollout.decision, blank),
+        observation=rollout.observation.padded(size),
+        decision=jax.tree.map(grown, rollout.decision, blank),
         outcome=rollout.outcome,
-        successor=grown_observation(rollout.successor),
+        successor=rollout.successor.padded(size),
     )

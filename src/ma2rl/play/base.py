@@ -61,7 +61,9 @@ class Collector(abc.ABC):
         """For one seed, what a checkpoint keeps of the episodes under way."""
 
     @abc.abstractmethod
-    def trace(self, actor: Actor, slots: Any, keys: np.ndarray) -> Rollout:
+    def trace(
+        self, actor: Actor, slots: Any, keys: np.ndarray, opponent: Actor | None = None
+    ) -> Rollout:
         """Prepare to compile, and give a rollout's shapes."""
 
     @abc.abstractmethod
@@ -75,10 +77,12 @@ class Collector(abc.ABC):
         slots: Any,
         keys: UInt32[np.ndarray, "seed env 2"],
         held: Bool[np.ndarray, "seed env"],
+        opponent: Actor | None = None,
     ) -> tuple[Any, Rollout]:
         """Advance every episode by a horizon. Leaves come under the axes `seed time env`.
 
-        Where `held`, the actor gets the same noise at every step.
+        Where `held`, the actor gets the same noise at every step. An `opponent` replaces the
+        task's own, and must have its shapes.
         """
 
 

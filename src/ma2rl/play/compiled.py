@@ -86,8 +86,10 @@ def collect(
     slots: Slot,
     keys: UInt32[Array, "env 2"],
     held: Bool[Array, " env"] | bool = False,
+    opponent: Actor | None = None,
 ) -> tuple[Slot, Rollout]:
     """Of the memory, it keeps what each chunk starts with. An update recomputes the rest."""
+    env = env if opponent is None else env.against(opponent)
 
     def play_chunk(slots: Slot, keys: Keys) -> tuple[Slot, Rollout]:
         after, steps = play(env, actor, slots, keys)
@@ -111,7 +113,7 @@ class CompiledCollector(Collector):
         self._env = env
         self._program: Any = placement.program(
             functools.partial(collect, env, learn.horizon, learn.chunk),
-            inputs=(SHARED, BY_ENV, BY_ENV, BY_ENV),
+            inputs=(SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED),
             outputs=(BY_ENV, BY_TIME_AND_ENV),
         )
 
@@ -121,8 +123,11 @@ class CompiledCollector(Collector):
         slots: Slot = host_zeros(slot, envs)
         return slots
 
-    def trace(self, actor: Actor, slots: Slot, keys: np.ndarray) -> Rollout:
-        self._program = self._program.lower(actor, slots, keys, np.zeros(keys.shape[:2], bool))
+    def trace(
+        self, actor: Actor, slots: Slot, keys: np.ndarray, opponent: Actor | None = None
+    ) -> Rollout:
+        held = np.zeros(keys.shape[:2], bool)
+        self._program = self._program.lower(actor, slots, keys, held, opponent)
         shapes: Rollout = self._program.out_info[1]
         return shapes
 
@@ -130,9 +135,14 @@ class CompiledCollector(Collector):
         self._program = self._program.compile()
 
     def __call__(
-        self, actor: Actor, slots: Slot, keys: np.ndarray, held: np.ndarray
+        self,
+        actor: Actor,
+        slots: Slot,
+        keys: np.ndarray,
+        held: np.ndarray,
+        opponent: Actor | None = None,
     ) -> tuple[Slot, Rollout]:
-        result: tuple[Slot, Rollout] = self._program(actor, slots, keys, held)
+        result: tuple[Slot, Rollout] = self._program(actor, slots, keys, held, opponent)
         return result
 
 

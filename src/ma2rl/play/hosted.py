@@ -101,7 +101,9 @@ class HostedCollector(Collector):
     def blank_slots(self, actor: Actor, envs: int) -> None:
         return None
 
-    def trace(self, actor: Actor, slots: None, keys: np.ndarray) -> Rollout:
+    def trace(
+        self, actor: Actor, slots: None, keys: np.ndarray, opponent: Actor | None = None
+    ) -> Rollout:
         self._fleet.start()  # Workers load while programs compile.
         memory = jax.eval_shape(lambda: take(actor, 0).blank_memory(self._size))
         self._copies = Copies(self._fleet, self._task, keys.shape[:2], memory)
@@ -116,7 +118,12 @@ class HostedCollector(Collector):
         self._program = self._program.compile()
 
     def __call__(
-        self, actor: Actor, slots: None, keys: np.ndarray, held: np.ndarray
+        self,
+        actor: Actor,
+        slots: None,
+        keys: np.ndarray,
+        held: np.ndarray,
+        opponent: Actor | None = None,
     ) -> tuple[None, Rollout]:
         shape = (self._learn.horizon + 1, keys.shape[1], 3)
         generators = [np.random.default_rng(own.ravel()) for own in keys]
@@ -126,6 +133,9 @@ class HostedCollector(Collector):
         if not self._started:
             self._copies.begin(episode_seeds[-1])
             self._started = True
+        if opponent is not None:
+            by_seed = [jax.tree.leaves(take(opponent, seed)) for seed in range(len(keys))]
+            self._fleet.face(self._task, [own for own in by_seed for _ in keys[0]])
         actor = jax.device_put(actor, self._program.input_shardings[0][0])
         steps = [
             self._copies.step(lambda *seen, key=key: self._program(actor, *seen, key), seeds).kept

@@ -19,15 +19,14 @@ class Nearest(Script):
     """Each agent goes to its nearest landmark."""
 
     def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
-        distances = jnp.linalg.norm(_landmark_offsets(observation), axis=-1)
-        return _steer(observation, distances.argmin(-1))
+        return _steer(observation, _landmark_distances(observation).argmin(-1))
 
 
 class Greedy(Script):
     """Pairs the closest free agent and landmark, again and again. Each goes to its own."""
 
     def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
-        distances = jnp.linalg.norm(_landmark_offsets(observation), axis=-1)
+        distances = _landmark_distances(observation)
         agents = len(distances)
 
         def pair(free: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -57,6 +56,12 @@ def _columns(observation: Observation, *names: str) -> Float[Array, "agent row c
 
 def _landmark_offsets(observation: Observation) -> Float[Array, "agent landmark 2"]:
     return _columns(observation, "dx", "dy")[:, len(observation.alive) :] / spread.OFFSET_SCALE
+
+
+def _landmark_distances(observation: Observation) -> Float[Array, "agent landmark"]:
+    """Padding is far, but not infinitely, so that it pairs off last."""
+    there = observation.alive[:, None] & observation.present[:, len(observation.alive) :]
+    return jnp.where(there, jnp.linalg.norm(_landmark_offsets(observation), axis=-1), 1e9)
 
 
 def _steer(observation: Observation, landmarks: Int[Array, " agent"]) -> Int[Array, " agent"]:

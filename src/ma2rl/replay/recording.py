@@ -219,5 +219,5 @@ def _sight(env: object, trace: Trace) -> Float[np.ndarray, "frame agent"] | None
         return np.full(own_rows.shape[:2], env.sight)
     if isinstance(env, smax.Smax):
         types = own_rows[..., env.layout.columns(list(smax.UNITS.values()))]
-        return np.asarray(env.sight * types @ smax.rules.SIGHT)
+        return np.asarray(env.viewpoint.sight * types @ smax.rules.SIGHT)
     return None

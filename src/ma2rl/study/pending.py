@@ -7,7 +7,7 @@ from pathlib import Path
 from ma2rl.core.errors import InputError
 from ma2rl.core.settings import MACHINE_SETTINGS
 from ma2rl.envs import AnyEnv
-from ma2rl.store import POLICY_FILE, Blueprint, load_policy
+from ma2rl.store import POLICY_FILE, Blueprint, Policy, load_policy
 from ma2rl.study.plan import PLAN_FILE, PlannedRun, read_plan
 from ma2rl.training.config import CONFIG_FILE, METRICS_FILE, located, with_run
 from ma2rl.training.folder import RunFolder
@@ -66,8 +66,10 @@ class _Jobs:
         self._envs: dict[tuple[str, ...], AnyEnv] = {}
 
     def checked(self, run: PlannedRun) -> Job:
-        def env(task: str) -> AnyEnv:
+        def env(task: str, /, *, itself: Policy | None = None) -> AnyEnv:
             own = run.settings.run
+            if itself is not None:
+                return env_maker(own)(task, itself=itself)
             if (key := (task, own.team, own.opponent)) not in self._envs:
                 self._envs[key] = env_maker(own)(task)
             return self._envs[key]

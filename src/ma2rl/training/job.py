@@ -9,7 +9,7 @@ from ma2rl.core.network import ActorCritic
 from ma2rl.core.settings import RewardMode, instance
 from ma2rl.envs import AnyEnv
 from ma2rl.objectives.base import Recipe
-from ma2rl.store import Blueprint
+from ma2rl.store import Blueprint, Policy
 from ma2rl.training.limits import check_memory, check_memory_to_play
 from ma2rl.training.opponents import EnvMaker
 from ma2rl.training.settings import Settings
@@ -59,9 +59,13 @@ class Job:
         if blueprint.algo not in BUILT_IN:
             for size in {env.size for env in envs.values()}:
                 check_shapes(blueprint.algo, shapes, blueprint.layout, size)
+        trained = {task: envs[task] for task in run.tasks}
+        if run.self_play:  # Training replaces these weights. Evaluation keeps the default opponent.
+            stand_in = Policy(blueprint, shapes, blueprint.scaling())
+            trained = {task: make_env(task, itself=stand_in) for task in run.tasks}
         return Job(
             settings,
-            {task: envs[task] for task in run.tasks},
+            trained,
             {task: envs[task] for task in run.eval_tasks},
             blueprint,
             shapes,

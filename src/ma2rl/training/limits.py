@@ -17,6 +17,7 @@ from ma2rl.core.settings import LearnSettings
 from ma2rl.core.types import Layout, Size, View
 from ma2rl.objectives.groups import group_tasks
 from ma2rl.play.compiled import ROWS_PER_BATCH
+from ma2rl.training.pool import POOL_SIZE
 from ma2rl.training.settings import Settings
 
 GIB = 2**30
@@ -24,6 +25,8 @@ GIB = 2**30
 TABLE_COPIES = 3
 # Weights, gradients and Adam's two moments, before and after an update.
 WEIGHT_COPIES = 8
+# The pool of self-play, its successor, and that one stacked by seed.
+POOL_COPIES = 3
 OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
@@ -63,6 +66,7 @@ def memory_needed(
     """Bytes for one seed. Unless `exact`, activations get a generous bound in place of a trace."""
     learn, features, state = settings.learn, len(layout.features), layout.state_size
     total = WEIGHT_COPIES * _bytes(networks)
+    total += settings.run.self_play * POOL_COPIES * POOL_SIZE * _bytes(networks.actor)
     for group in group_tasks(sizes):
         agents, rows, _ = group.size
         steps = len(group.tasks) * learn.envs_per_task(len(sizes)) * learn.horizon * agents

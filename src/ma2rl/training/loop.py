@@ -152,6 +152,8 @@ class SeedGroup:
                         f"The callback stopped the run at step {self._steps(made):,}."
                     )
                     return
+        if run.self_play:  # Its training scores are against an opponent that improves.
+            return
         for folder in (each.folder.path for each in self._recorders):
             metrics = read_metrics(folder)
             for finding in (*declines(metrics), *greedy_gaps(metrics)):

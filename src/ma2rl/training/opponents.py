@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Protocol
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
@@ -9,32 +10,40 @@ from ma2rl.core.settings import RunSettings
 from ma2rl.core.types import Layout, Size
 from ma2rl.core.user_code import find_source
 from ma2rl.envs import AnyEnv, make_env
-from ma2rl.envs.adapters.sides import Bot, Sides
+from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.store import Policy, load_policy
 from ma2rl.store.file import PRETRAINED_PREFIX
 
 TaskOpener = Callable[[str, RunSettings, Sides], AnyEnv]
-EnvMaker = Callable[[str], AnyEnv]
+
+
+class EnvMaker(Protocol):
+    def __call__(self, task: str, /, *, itself: Policy | None = None) -> AnyEnv:
+        """`itself` is the policy that `--opponent self` means."""
 
 
 def env_maker(run: RunSettings, open_task: TaskOpener = make_env) -> EnvMaker:
     sides = find_sides(run)
-    return lambda task: open_task(task, run, sides)
+
+    def make(task: str, /, *, itself: Policy | None = None) -> AnyEnv:
+        if itself is None or not run.self_play:
+            return open_task(task, run, sides)
+        return open_task(task, run, Sides(run.team, functools.partial(_sampling, "self", itself)))
+
+    return make
 
 
 def find_sides(run: RunSettings) -> Sides:
+    """For self-play, those of the task's default opponent: there is no policy yet."""
     name = run.opponent
-    if name and not run.team:
-        raise InputError(
-            "An opponent plays the agents outside --team, so give that too. "
-            "`ma2rl check-env` lists a task's agents."
-        )
-    if name in ("", f"{SCRIPT_PREFIX}random"):
+    if not name or run.self_play:
         return Sides(run.team)
+    if name == f"{SCRIPT_PREFIX}random":
+        return Sides(run.team, at_random)
     if name.startswith(SCRIPT_PREFIX):
         raise InputError(
-            f"{name} cannot be an opponent. Use scripted:random, a policy, or file.py:function."
+            f"{name} cannot be an opponent. Use a policy, self, file.py:NAME or scripted:random."
         )
     place, _, function = name.rpartition(":")
     own_code = function.isidentifier() and not name.startswith(PRETRAINED_PREFIX)

@@ -1,6 +1,7 @@
 """Scoring any policy, trained or scripted, on tasks given by name."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -42,20 +43,24 @@ def line_up(
     if not tasks:
         raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
     if isinstance(source, str) and source.startswith(SCRIPT_PREFIX):
+        if run.self_play:
+            raise InputError(f"--opponent self needs a trained policy, and {source} is a script.")
         name = source.removeprefix(SCRIPT_PREFIX)
         envs = _opened(tasks, run, open_task)
         return [Match(env, find_script(name, env.layout), env.adaptation.reward) for env in envs]
     policy = source if isinstance(source, Policy) else load_policy(source)
-    envs = _opened(tasks, replace(run, team=run.team or policy.side), open_task)
+    envs = _opened(tasks, replace(run, team=run.team or policy.side), open_task, policy)
     for task, env in zip(tasks, envs, strict=True):
         policy.blueprint.check_fits(task, env.layout, env.size)
         check_memory_to_play(task, policy.networks.actor, env.size, len(env.layout.features))
     return [Match(env, policy.actor(sample=sample), policy.reward) for env in envs]
 
 
-def _opened(tasks: Sequence[str], run: RunSettings, open_task: TaskOpener) -> list[AnyEnv]:
+def _opened(
+    tasks: Sequence[str], run: RunSettings, open_task: TaskOpener, itself: Policy | None = None
+) -> list[AnyEnv]:
     """Only training is denied the truth. Scripts, replays and the measure of inference read it."""
-    envs = map(env_maker(run, open_task), tasks)
+    envs = map(functools.partial(env_maker(run, open_task), itself=itself), tasks)
     return [env.task if isinstance(env, Unrevealed) else env for env in envs]
 
 

@@ -30,6 +30,7 @@ from ma2rl.play.compiled import Slot
 from ma2rl.play.sources import open_collectors
 from ma2rl.store import Policy
 from ma2rl.training.limits import device_count
+from ma2rl.training.pool import first_pool, next_opponent
 
 
 class TrainState(eqx.Module):
@@ -40,6 +41,8 @@ class TrainState(eqx.Module):
     """By group."""
     slots: tuple[Slot | None, ...]
     """By task. None for a host task, whose episodes cannot be saved."""
+    pool: Actor | None = None
+    """For self-play."""
 
 
 class Trainer:
@@ -56,6 +59,7 @@ class Trainer:
         """`layout` is the policy's, which may have a geometry that the tasks lack."""
         self._recipe, self._seeds, settings = recipe, seeds, recipe.settings
         self._layout = layout or envs[0].layout
+        self._self_play = run.self_play
         self._groups = group_tasks([env.size for env in envs])
         self.envs_per_task = settings.envs_per_task(len(envs))
         self.steps_per_update = len(envs) * self.envs_per_task * settings.horizon
@@ -78,15 +82,16 @@ class Trainer:
             initial_learner(networks, policy.scaling, self._groups, recipe.settings, value),
             tuple(initial_carry(recipe, networks, group, envs) for group in self._groups),
             tuple(collector.blank_slots(policy.actor(), envs) for collector in self._collectors),
+            first_pool(policy.actor(sample=True)) if self._self_play else None,
         )
 
     def compile(self, state: TrainState) -> None:
         """Compile each program while the next is traced. Afterwards none can compile again."""
         keys, actor = self._keys(Stream.UPDATE, 0), self._actor(state.learner, progress=0)
         with ThreadPoolExecutor(runtime.usable_cores()) as pool:
-            compiling, rollouts = [], []
+            compiling, rollouts, opponent = [], [], actor if self._self_play else None
             for collector, slots in zip(self._collectors, state.slots, strict=True):
-                rollouts.append(collector.trace(actor, slots, keys).reporting({}))
+                rollouts.append(collector.trace(actor, slots, keys, opponent).reporting({}))
                 compiling.append(pool.submit(collector.compile))
             inputs = rollouts, self._per_seed((0.0, 0.0)), keys, self._held(progress=0)
             lowered = self._update.lower(state.learner, state.carries, *inputs)
@@ -102,13 +107,14 @@ class Trainer:
         On the host, it gives a report and each task's outcomes, but for those under held noise.
         """
         if self._episodes_lost:  # What a checkpoint carries is of episodes that no longer run.
-            state = TrainState(state.learner, *host_zeros((state.carries, state.slots)))
+            carries, fresh = host_zeros((state.carries, state.slots))
+            state = dataclasses.replace(state, carries=carries, slots=fresh)
             self._episodes_lost = False
         learner, actor = state.learner, self._actor(state.learner, updates / total)
-        held = self._held(updates / total)
+        held, (pool, opponent) = self._held(updates / total), self._opponents(state, actor, updates)
         slots, rollouts = zip(
             *(
-                collector(actor, own, self._keys(Stream.ROLLOUT, updates, task), held)
+                collector(actor, own, self._keys(Stream.ROLLOUT, updates, task), held, opponent)
                 for task, (collector, own) in enumerate(
                     zip(self._collectors, state.slots, strict=True)
                 )
@@ -132,7 +138,7 @@ class Trainer:
             learner = dataclasses.replace(learner, scaling=self._calibrated(learner, rollouts))
         if held.any():
             outcomes = take(outcomes, (slice(None), slice(None), ~held[0]))
-        return TrainState(learner, carries, slots), report, outcomes
+        return TrainState(learner, carries, slots, pool), report, outcomes
 
     def close(self) -> None:
         """Stop any simulators."""
@@ -142,6 +148,16 @@ class Trainer:
         chance = self._recipe.objective.exploration(progress)
         exploration = None if chance is None else parameter(np.full(len(self._seeds), chance))
         return Actor(learner.networks.actor, learner.scaling, self._layout, True, exploration)
+
+    def _opponents(self, state: TrainState, actor: Actor, updates: int) -> tuple[Actor | None, ...]:
+        """The next pool, and the opponent. Without self-play there are none."""
+        if state.pool is None:
+            return None, None
+        both = state.pool, jax.device_get(actor)
+        return stack(
+            next_opponent(*take(both, index), seed, updates)
+            for index, seed in enumerate(self._seeds)
+        )
 
     def _held(self, progress: float) -> Bool[np.ndarray, "seed env"]:
         """The environments whose noise stays the same through a rollout.

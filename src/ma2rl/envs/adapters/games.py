@@ -1,6 +1,7 @@
 """Other libraries' JAX environments, compiled in with a flat view."""
 
 import abc
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.players import Player
 from ma2rl.core.spaces import decode, option_count
 from ma2rl.core.trees import by_name
 from ma2rl.core.types import Observation, Outcome
@@ -17,7 +19,7 @@ from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.flat_view import FlatView
 from ma2rl.envs.adapters.menu import Agent, Menu, named
 from ma2rl.envs.adapters.reader import ByAgent
-from ma2rl.envs.adapters.sides import Bot, Sides
+from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.base import Adaptation, Env
 
@@ -142,7 +144,7 @@ class CompiledGame(Env[GameState]):
             self._bot = sides.opponent.find()
         elif self._others:
             self._theirs = GameSide(task, game, self._others, with_state=False)
-            self._player = sides.opponent(self._theirs.layout, self._theirs.size)
+            self._player = (sides.opponent or at_random)(self._theirs.layout, self._theirs.size)
         self.adaptation = Adaptation(
             game.library,
             tuple(map(str, team)),
@@ -174,6 +176,11 @@ class CompiledGame(Env[GameState]):
             info={name: x for name, x in by_name(result.info).items() if jnp.ndim(x) == 0},
         )
         return GameState(inner, answer, memory), outcome
+
+    def against(self, opponent: Player) -> Env[GameState]:
+        game = copy.copy(self)
+        game._player = opponent
+        return game
 
     def _opposition(self, key: PRNGKeyArray, state: GameState) -> tuple[dict[Agent, Any], Any]:
         if (bot := self._bot) is not None:

@@ -1,20 +1,21 @@
 """One side of a `ParallelEnv`: to train against an opponent, or to play in a user's loop."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool
 
 from ma2rl.core.errors import InputError
-from ma2rl.core.types import Observation
+from ma2rl.core.types import Layout, Observation, Size
 from ma2rl.envs.adapters.entity_wrapper import EntityWrapper
 from ma2rl.envs.adapters.menu import Agent
 from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper
 from ma2rl.envs.adapters.petting_zoo import checked_step, open_reader
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader
-from ma2rl.envs.adapters.sides import Bot, Sides
-from ma2rl.envs.adapters.team import Team, Translator
+from ma2rl.envs.adapters.sides import Bot, Sides, at_random
+from ma2rl.envs.adapters.team import Casting, Team, Translator
 
 
 class Side(Wrapper):
@@ -39,10 +40,10 @@ class Opposed(Side):
         team, self.others = sides.split(task, env.possible_agents)
         super().__init__(env, team)
         self._task, self._theirs, opponent = task, Side(env, self.others), sides.opponent
-        self._opponent: Team | _Scripted = (
+        self._opponent: _Rival | _Scripted = (
             _Scripted(self._theirs, opponent)
             if isinstance(opponent, Bot)
-            else Team(HostTranslator(task, self._theirs), opponent)
+            else _Rival(HostTranslator(task, self._theirs), opponent or at_random)
         )
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ...]:
@@ -58,6 +59,25 @@ class Opposed(Side):
         observations, *_, infos = checked_step(self._task, answer)
         self._heard = observations, infos
         return tuple(map(self.own, answer))
+
+    def face(self, weights: Sequence[np.ndarray]) -> None:
+        assert isinstance(self._opponent, _Rival)
+        self._opponent.take_on(weights)
+
+
+class _Rival(Team):
+    def __init__(self, translator: Translator, casting: Casting) -> None:
+        super().__init__(translator, casting)
+        self._first_casting = casting
+
+    def take_on(self, weights: Sequence[np.ndarray]) -> None:
+        """Only leaves cross between processes, since a plug-in's classes may not pickle."""
+
+        def casting(layout: Layout, size: Size) -> Any:
+            first = self._first_casting(layout, size)
+            return jax.tree.unflatten(jax.tree.structure(first), weights)
+
+        self._casting, self._player = casting, None
 
 
 class _Scripted:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,9 @@ class PettingZoo(Simulator):
         return self._latest, _outcome(
             reward, not cut, bool(cut), any(verdicts), info=_numbers(infos)
         )
+
+    def face(self, weights: Sequence[np.ndarray]) -> None:
+        self._env.face(weights)
 
     def close(self) -> None:
         self._env.close()

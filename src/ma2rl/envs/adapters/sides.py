@@ -35,28 +35,45 @@ def at_random(layout: Layout, size: Size) -> Player:
 class Sides:
     team: str = ""
     """A shell pattern. Without one, every agent is in the team."""
-    opponent: Casting | Bot = at_random
+    opponent: Casting | Bot | None = None
+    """Without one, the others play at random, or by a built-in task's own script."""
 
     def split(self, task: str, agents: Sequence[Agent]) -> tuple[list[Agent], list[Agent]]:
         """The team, and the others."""
+        if self.opponent and not self.team:
+            raise InputError(
+                "An opponent plays the agents outside --team, so give that too. "
+                f"The agents of {task} are {listed(agents)}."
+            )
         team = [agent for agent in agents if fnmatch.fnmatchcase(str(agent), self.team or "*")]
         others = [agent for agent in agents if agent not in team]
         if not team:
             raise InputError(
                 f"No agent of {task} matches --team {self.team!r}. They are {listed(agents)}."
             )
-        if not others and self.opponent is not at_random:
+        if not others and self.opponent not in (None, at_random):
             raise InputError(
                 f"No agent of {task} is left for the opponent. "
                 f"Say with --team which of them are the team: {listed(agents)}."
             )
         return team, others
 
+    def arranged(self, task: str, env: Any) -> Any:
+        """A built-in task, against the opponent."""
+        if self == Sides() or getattr(env, "other_side", None) is None:
+            self.check_none(task)
+            return env
+        if self.team or self.opponent is None:
+            raise InputError(f"{task} takes no --team: the team is the first side in its name.")
+        if isinstance(self.opponent, Bot):
+            raise InputError(f"The opponent in {task} is a policy, self or scripted:random.")
+        return env.against(self.opponent(env.layout, env.other_side))
+
     def check_none(self, task: str) -> None:
         if self != Sides():
             raise InputError(
-                f"{task} has one side, so it takes no --team or --opponent. They are for an "
-                "environment of PettingZoo, Gymnasium, JaxMARL or Jumanji."
+                f"{task} has one side, so it takes no --team or --opponent. They are for SMAX, or "
+                "an environment of PettingZoo, Gymnasium, JaxMARL or Jumanji."
             )
 
 

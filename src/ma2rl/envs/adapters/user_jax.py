@@ -1,5 +1,6 @@
 """A user's JAX environment: checked without running it, and made safe to scan and to save."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any
@@ -11,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ma2rl.backend import runtime
 from ma2rl.core.errors import InputError
+from ma2rl.core.players import Player
 from ma2rl.core.spaces import blocks, decode
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 from ma2rl.core.user_code import blaming
@@ -84,6 +86,11 @@ class CheckedEnv(Env[Any]):
                 f"[{self.size.targets}] is expected: for each target an agent, or -1."
             )
         return agents
+
+    def against(self, opponent: Player) -> Env[Any]:
+        checked = copy.copy(self)
+        checked._env = self._env.against(opponent)
+        return checked
 
     def _plain(self, state: Any) -> Any:
         def plain(leaf: Any, dtype: Any) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,9 @@ class Inspected:
         self._pulse()
         self._report(self._simulator.take_breaches())
         return answer
+
+    def face(self, weights: Sequence[np.ndarray]) -> None:
+        self._simulator.face(weights)
 
     def close(self) -> None:
         # A simulator that has failed often fails to close too, and the first error says more.

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
+import re
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.spaces import Box
-from ma2rl.core.types import Geometry, Layout, Observation, Outcome, Size
+from ma2rl.core.types import Flags, Geometry, Layout, Observation, Outcome, Size
 from ma2rl.envs.base import (
     Env,
     Family,
@@ -22,6 +23,7 @@ from ma2rl.envs.base import (
     check_time_limit,
     own_row_first,
 )
+from ma2rl.envs.ranges import COUNT, Count, among
 
 TIME_LIMIT = 25
 TIME_STEP = 0.1
@@ -45,6 +47,8 @@ LAYOUT = Layout(
 )
 CONTINUOUS_LAYOUT = dataclasses.replace(LAYOUT, own_actions=(), action_space=Box(-1, 1, (2,)))
 
+Places = Float[Array, "agent 2"]
+
 
 class SpreadState(eqx.Module):
     positions: Float[Array, "agent 2"]
@@ -53,6 +57,8 @@ class SpreadState(eqx.Module):
     time: Int[Array, ""]
     courses: Float[Array, "landmark 2"] | None = None
     """The landmarks' velocities, if they drift."""
+    fielded: Bool[Array, " agent"] | None = None
+    """In a range of sizes, the agents and the landmarks that this episode has."""
 
 
 class Spread(Env[SpreadState]):
@@ -63,7 +69,7 @@ class Spread(Env[SpreadState]):
 
     def __init__(
         self,
-        agents: int,
+        name: str,
         sight: float = math.inf,
         flicker: float = 0.0,
         time_limit: int = TIME_LIMIT,
@@ -72,7 +78,12 @@ class Spread(Env[SpreadState]):
         blackout: int = 0,
     ) -> None:
         self.layout = CONTINUOUS_LAYOUT if check_switch("continuous", continuous) else LAYOUT
-        self.size = Size(agents=check_team_size(agents), rows=2 * agents)
+        if not re.fullmatch(COUNT, name):
+            raise InputError(
+                f"Spread takes a number of agents, such as spread:3 or spread:3..12, not {name!r}."
+            )
+        self.count = Count(*map(check_team_size, Count.parse(name)))
+        self.size = Size(agents=self.count.high, rows=2 * self.count.high)
         self.sight = check_option("sight", sight, 0, math.inf)
         self.flicker = check_option("flicker", flicker, 0, 1)
         self.time_limit = check_time_limit(time_limit)
@@ -85,7 +96,9 @@ class Spread(Env[SpreadState]):
         if self.drift:
             angles = math.tau * jax.random.uniform(jax.random.fold_in(key, 1), (self.size.agents,))
             courses = self.drift * jnp.column_stack([jnp.cos(angles), jnp.sin(angles)])
-        return SpreadState(agents, jnp.zeros_like(agents), FIELD * landmarks, jnp.int32(0), courses)
+        fielded = self.count.drawn(jax.random.fold_in(key, 2)) if self.count.varies else None
+        still = jnp.zeros_like(agents)
+        return SpreadState(agents, still, FIELD * landmarks, jnp.int32(0), courses, fielded)
 
     def observe(self, key: PRNGKeyArray, state: SpreadState) -> Observation:
         agents, rows, _ = self.size
@@ -110,7 +123,8 @@ class Spread(Env[SpreadState]):
             visible &= jax.random.uniform(key, visible.shape) >= self.flicker
         if self.blackout:
             visible &= state.time % (GLIMPSE + self.blackout) < GLIMPSE
-        return Observation.of_team(entities, visible | own, np.ones(self.layout.own_options, bool))
+        seen = Observation.of_team(entities, visible | own, np.ones(self.layout.own_options, bool))
+        return among(seen, None if state.fielded is None else jnp.tile(state.fielded, 2))
 
     def step(
         self, key: PRNGKeyArray, state: SpreadState, actions: Array
@@ -118,21 +132,22 @@ class Spread(Env[SpreadState]):
         pushes = (
             FORCE * actions if self.layout.action_space else jnp.asarray(ACTION_FORCES)[actions]
         )
-        forces = pushes + _contact_forces(state.positions)
+        fielded = np.ones(self.size.agents, bool) if state.fielded is None else state.fielded
+        forces = pushes + _contact_forces(state.positions, fielded)
         velocities = VELOCITY_KEPT * state.velocities + TIME_STEP * forces
         positions = state.positions + TIME_STEP * velocities
         time, (landmarks, courses) = state.time + 1, _drifted(state)
 
-        uncovered = _distances(landmarks, positions).min(-1).sum()
+        uncovered = _distances(landmarks, positions, fielded).min(-1).sum(where=fielded)
         # Ordered pairs, each agent with itself included: that is how the original counts.
-        collisions = (_distances(positions, positions) < CONTACT_DISTANCE).sum()
+        collisions = (_distances(positions, positions, fielded) < CONTACT_DISTANCE).sum()
         outcome = Outcome(
-            reward=-(self.size.agents * uncovered + collisions),
+            reward=-(fielded.sum() * uncovered + collisions),
             terminated=jnp.array(False),
             truncated=time >= self.time_limit,
             won=jnp.array(False),
         )
-        return SpreadState(positions, velocities, landmarks, time, courses), outcome
+        return SpreadState(positions, velocities, landmarks, time, courses, state.fielded), outcome
 
 
 def _drifted(state: SpreadState) -> tuple[Array, Array | None]:
@@ -144,36 +159,24 @@ def _drifted(state: SpreadState) -> tuple[Array, Array | None]:
     return ahead - 2 * beyond, jnp.where(beyond == 0, state.courses, -state.courses)
 
 
-def _distances(a: Float[Array, "a 2"], b: Float[Array, "b 2"]) -> Float[Array, "a b"]:
-    return jnp.linalg.norm(a[:, None] - b, axis=-1)
+def _distances(a: Places, b: Places, fielded: Flags) -> Float[Array, "agent agent"]:
+    """Infinite to and from those that an episode lacks."""
+    return jnp.where(fielded[:, None] & fielded, jnp.linalg.norm(a[:, None] - b, axis=-1), jnp.inf)
 
 
-def _contact_forces(positions: Float[Array, "agent 2"]) -> Float[Array, "agent 2"]:
-    distances = _distances(positions, positions)
+def _contact_forces(positions: Places, fielded: Flags) -> Places:
+    distances = _distances(positions, positions, fielded)
     overlap = CONTACT_SOFTNESS * jax.nn.softplus((CONTACT_DISTANCE - distances) / CONTACT_SOFTNESS)
     directions = (positions[:, None] - positions) / jnp.maximum(distances, 1e-9)[..., None]
     return CONTACT_FORCE * (overlap[..., None] * directions).sum(1)
 
 
-def _make(
-    name: str,
-    sight: float = math.inf,
-    flicker: float = 0.0,
-    time_limit: int = TIME_LIMIT,
-    continuous: bool = False,
-    drift: float = 0.0,
-    blackout: int = 0,
-) -> Spread:
-    if not name.isdecimal():
-        raise InputError(f"Spread takes a number of agents, such as spread:3, not {name!r}.")
-    return Spread(int(name), sight, flicker, time_limit, continuous, drift, blackout)
-
-
 FAMILY = Family(
     "spread",
-    _make,
+    Spread,
     examples={
         "spread:3": "3 agents cover 3 landmarks; any number works",
+        "spread:3..12": "each episode draws its size",
         "spread:3,sight=0.8": "entities further than 0.8 are hidden",
         "spread:3,flicker=0.8": "each other entity is hidden with probability 0.8, anew each step",
         "spread:3,drift=0.6": "landmarks move 0.06 a step, and bounce off the edge",

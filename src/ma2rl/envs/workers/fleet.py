@@ -65,6 +65,7 @@ class Fleet:
         self._dtypes = [step_dtype(env) for env in envs]
         self._shares = np.array_split(np.arange(copies), min(workers, copies))
         self._crew: Crew | None = None
+        self._new_opponents: dict[int, Sequence[Any]] = {}
 
     def start(self) -> Crew:
         """Start the workers, unless they run already. It does not wait for them."""
@@ -72,6 +73,10 @@ class Fleet:
             tasks = " and ".join(env.task for env in self.envs)
             self._crew = Crew(tasks, [_Share(self.envs) for _ in self._shares], self._run)
         return self._crew
+
+    def face(self, task: int, weights: Sequence[Sequence[np.ndarray]]) -> None:
+        """From its next step, each copy's opponent has those leaves. All must have begun."""
+        self._new_opponents[task] = weights
 
     def advance(
         self, task: int, actions: np.ndarray, seeds: Int[np.ndarray, " copy"]
@@ -81,7 +86,11 @@ class Fleet:
         A copy in an episode steps, to `outcome` and `successor`. If it then has no episode, it
         begins one from its seed, or shuts down on `NO_EPISODE`. `next` is what it must act on.
         """
-        orders = [(task, actions[share], seeds[share]) for share in self._shares]
+        opponents = self._new_opponents.pop(task, ())
+        orders = [
+            (task, actions[share], seeds[share], opponents[share[0] : share[-1] + 1])
+            for share in self._shares
+        ]
         records, reports = zip(*self.start().call(self.envs[task].task, orders), strict=True)
         info: dict[str, np.ndarray] = {}
         for share, by_copy in zip(self._shares, reports, strict=True):
@@ -103,7 +112,9 @@ class _Share(Job):
         self._running: dict[tuple[int, int], Inspected] = {}
 
     def __call__(self, pulse: Pulse, *arguments: Any) -> tuple[bytes, dict[int, Any]]:
-        task, actions, seeds = arguments
+        task, actions, seeds, opponents = arguments
+        for copy, weights in enumerate(opponents):
+            self._running[task, copy].face(weights)
         records = np.zeros(len(seeds), self._dtypes[task])
         outcomes, successors, following = (records[name] for name in records.dtype.names)
         running = {c: each for c in range(len(seeds)) if (each := self._running.get((task, c)))}

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Float, Int
 
-from ma2rl.envs import Task, identity
+from ma2rl.envs import Task, includes
 from ma2rl.study.plan import PlannedRun
 from ma2rl.study.report.results import Curve, Result, is_sampled, scored_tasks
 from ma2rl.study.report.statistics import FEW_DRAWS, Estimate, iqm
@@ -30,7 +30,7 @@ class Role(enum.StrEnum):
 
     @classmethod
     def of(cls, run: PlannedRun, task: str) -> "Role":
-        trained = identity(task) in map(identity, run.settings.run.tasks)
+        trained = any(includes(each, task) for each in run.settings.run.tasks)
         if source_of(run):
             return cls.FINE_TUNED if trained else cls.EVAL_ONLY
         return cls.TRAINED if trained else cls.ZERO_SHOT

@@ -51,16 +51,19 @@ class Units(eqx.Module):
         return jnp.asarray(table)[self.unit_types]
 
 
-def deployed(positions: Float[Array, "unit 2"], types: Any, allies: int) -> Units:
+def deployed(
+    positions: Float[Array, "unit 2"], types: Any, allies: int, fielded: Bool[Array, " unit"] | None
+) -> Units:
+    """Those that are not `fielded` begin dead."""
     count, types = len(positions), jnp.asarray(types, jnp.uint8)
-    alive = jnp.ones(count, bool)
+    alive = jnp.ones(count, bool) if fielded is None else fielded
     return Units(
         done=jnp.array(False),
         step=jnp.int32(0),
         unit_positions=_pushed_apart(positions.T, alive, jnp.asarray(RADIUS)[types]).T,
         unit_alive=alive,
         unit_teams=jnp.asarray(np.arange(count) >= allies, jnp.float32),
-        unit_health=jnp.asarray(HEALTH)[types],
+        unit_health=alive * jnp.asarray(HEALTH)[types],
         unit_types=types,
         unit_weapon_cooldowns=jnp.zeros(count),
         prev_movement_actions=jnp.zeros((count, 2)),
@@ -73,6 +76,11 @@ def victims(actions: Int[Array, " unit"], allies: int) -> Int[Array, " unit"]:
     number = actions - len(MOVES)
     unit = jnp.where(np.arange(len(actions)) < allies, allies + number, allies - 1 - number)
     return jnp.where(number >= 0, unit, -1)
+
+
+def enemy_attack(agent: Int[Array, " enemy"], allies: int) -> Int[Array, " enemy"]:
+    """The action by which an enemy attacks that agent."""
+    return len(MOVES) + allies - 1 - agent
 
 
 def fought(key: PRNGKeyArray, units: Units, actions: Int[Array, " unit"], allies: int) -> Units:

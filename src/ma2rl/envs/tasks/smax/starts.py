@@ -22,8 +22,12 @@ def face_to_face(key: PRNGKeyArray, allies: int, enemies: int) -> Positions:
     )
 
 
-def redrawn(key: PRNGKeyArray, team: int) -> tuple[Positions, Int[Array, " unit"]]:
-    """As in SMACv2: equal sides of random types, mirrored or with one around the other."""
+def redrawn(key: PRNGKeyArray, allies: int, enemies: int) -> tuple[Positions, Int[Array, " unit"]]:
+    """As in SMACv2: sides of the same random types, mirrored or with one around the other.
+
+    The larger side's spare units have types of their own.
+    """
+    team = max(allies, enemies)
     key, for_places = jax.random.split(jax.random.split(key, 3)[0])
     coin, for_ring, for_mirror = jax.random.split(for_places, 3)
     positions = jnp.where(
@@ -31,7 +35,8 @@ def redrawn(key: PRNGKeyArray, team: int) -> tuple[Positions, Int[Array, " unit"
     )
     for_types = jax.random.split(jax.random.split(key)[1])[1]
     types = jax.random.categorical(for_types, np.zeros(len(HEALTH), np.float32), shape=(team,))
-    return positions, jnp.tile(types, 2)
+    kept = np.r_[:allies, team : team + enemies]
+    return positions[kept], jnp.tile(types, 2)[kept]
 
 
 def _mirrored(key: PRNGKeyArray, team: int) -> Positions:

@@ -1,0 +1,138 @@
+"""A user's task with a range in its options: several environments, padded to look like one."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from ma2rl.core.errors import InputError
+from ma2rl.core.players import Player
+from ma2rl.core.task_names import Task
+from ma2rl.core.types import Observation, Outcome, Size
+from ma2rl.envs.base import Env
+from ma2rl.envs.host import Breach, HostEnv, Simulator
+from ma2rl.envs.ranges import Count, members, ranged_options
+
+MAX_MEMBERS = 16
+
+Mixed = tuple[Int[Array, ""], tuple[Any, ...]]
+"""The member that an episode drew, and the state of each."""
+
+
+def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] | HostEnv:
+    counts = map(Count.parse, ranged_options(task).values())
+    if (total := math.prod(high + 1 - low for low, high in counts)) > MAX_MEMBERS:
+        raise InputError(f"{task} stands for {total:,} tasks, and the limit is {MAX_MEMBERS}.")
+    tasks = members(task, lambda count: range(count.low, count.high + 1))
+    made: dict[str, Any] = {str(each): make(each) for each in tasks}
+    _check_alike(made)
+    envs = list(made.values())
+    size = Size(*np.max([env.size for env in envs], axis=0).tolist())
+    largest, has_wins = max(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
+    if isinstance(largest, Env):
+        return _Compiled(envs, largest, size, has_wins)
+    start = functools.partial(_Hosted, envs, size)
+    return dataclasses.replace(largest, size=size, has_wins=has_wins, start=start, task=str(task))
+
+
+def _check_alike(envs: Mapping[str, Any]) -> None:
+    kinds = {(env.layout, type(env), env.rewards_by_agent): task for task, env in envs.items()}
+    if len(kinds) > 1:
+        one, other, *_ = kinds.values()
+        raise InputError(
+            f"{one} and {other} differ in their columns, actions or rewards, so one policy cannot "
+            "play both. For a range of sizes, give entity rows: see `ma2rl check-env`."
+        )
+
+
+class _Compiled(Env[Mixed]):
+    """Under `vmap` a branch saves nothing, so every member steps, and one of them counts."""
+
+    def __init__(self, envs: Sequence[Env[Any]], like: Env[Any], size: Size, wins: bool) -> None:
+        self._envs, self.layout, self.size, self.has_wins = envs, like.layout, size, wins
+        self.rewards_by_agent, self.adaptation = like.rewards_by_agent, like.adaptation
+
+    def reset(self, key: PRNGKeyArray) -> Mixed:
+        own, theirs = jax.random.split(key)
+        drawn = jax.random.randint(own, (), 0, len(self._envs))
+        return drawn, tuple(env.reset(theirs) for env in self._envs)
+
+    def observe(self, key: PRNGKeyArray, state: Mixed) -> Observation:
+        each = zip(self._envs, state[1], strict=True)
+        seen = (env.observe(key, own).padded(self.size) for env, own in each)
+        chosen: Observation = _select(state[0], *seen)
+        return chosen
+
+    def step(self, key: PRNGKeyArray, state: Mixed, actions: Any) -> tuple[Mixed, Outcome]:
+        def step(env: Env[Any], own: Any) -> tuple[Any, Outcome]:
+            own, outcome = env.step(key, own, jax.tree.map(lambda x: x[: env.size.agents], actions))
+            return own, _padded(outcome, self.size, jnp.pad)
+
+        states, outcomes = zip(*map(step, self._envs, state[1]), strict=True)
+        missing = {name: jnp.float32(np.nan) for each in outcomes for name in each.info}
+        whole = (dataclasses.replace(each, info=missing | each.info) for each in outcomes)
+        return (state[0], states), _select(state[0], *whole)
+
+    def against(self, opponent: Player) -> Env[Mixed]:
+        mixed = copy.copy(self)
+        mixed._envs = [env.against(opponent) for env in self._envs]
+        return mixed
+
+
+class _Hosted(Simulator):
+    """A member starts when it is first drawn."""
+
+    def __init__(self, envs: Sequence[HostEnv], size: Size) -> None:
+        super().__init__()
+        self._envs, self._size = envs, size
+        self._started: dict[int, Simulator] = {}
+        self._weights: Sequence[np.ndarray] = ()
+
+    def reset(self, seed: int) -> Observation:
+        # Not the seed alone, from which the member's own draws may come.
+        self._drawn = int(np.random.default_rng([seed, 1]).integers(len(self._envs)))
+        if self._drawn not in self._started:
+            self._started[self._drawn] = self._envs[self._drawn].start()
+        if self._weights:
+            self._member.face(self._weights)
+        return self._member.reset(seed).padded(self._size, np.pad)
+
+    def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
+        seen, outcome = self._member.step(actions[: self._envs[self._drawn].size.agents])
+        return seen.padded(self._size, np.pad), _padded(outcome, self._size, np.pad)
+
+    def face(self, weights: Sequence[np.ndarray]) -> None:
+        self._weights = weights
+        self._member.face(weights)
+
+    def close(self) -> None:
+        for each in self._started.values():
+            each.close()
+
+    def agent_name(self, index: int) -> str:
+        return self._member.agent_name(index)
+
+    def take_breaches(self) -> list[Breach]:
+        return self._member.take_breaches()
+
+    @property
+    def _member(self) -> Simulator:
+        return self._started[self._drawn]
+
+
+def _select(index: Int[Array, ""], *trees: Any) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves)[index], *trees)
+
+
+def _padded(outcome: Outcome, size: Size, pad: Callable[..., Any]) -> Outcome:
+    if not outcome.by_agent:
+        return outcome
+    reward = pad(outcome.reward, (0, size.agents - len(outcome.reward)))
+    return dataclasses.replace(outcome, reward=reward)
