@@ -9,6 +9,7 @@ import tyro
 
 import ma2rl
 from ma2rl.core.settings import parse_count
+from ma2rl.training.callbacks import Update
 
 STAGES = 4
 
@@ -27,7 +28,7 @@ def main(
         for stage in range(1, STAGES)
     }
 
-    def keep(update: ma2rl.Update) -> None:
+    def keep(update: Update) -> None:
         for due, path in earlier.items():
             if update.steps >= due and not path.exists():
                 update.policy.save(path)
