@@ -39,7 +39,8 @@ def by_the_clock(agent, observation):
 class Auction(Duel):
     """Two alike sides. The higher bid wins a point, and the info tells the other's last bid."""
 
-    def __init__(self):
+    def __init__(self, rounds=ROUNDS):
+        self.rounds = rounds
         self.metadata = {"name": "auction"}
         self.possible_agents = ["left", "right"]
 
@@ -47,7 +48,7 @@ class Auction(Duel):
         agents, self.round = self.agents, self.round + 1
         other = dict(zip(agents, (actions[agent] for agent in agents[::-1]), strict=True))
         rewards = {agent: float(np.sign(actions[agent] - other[agent])) for agent in agents}
-        over = dict.fromkeys(agents, self.round == ROUNDS)
-        self.agents = [] if self.round == ROUNDS else agents
+        over = dict.fromkeys(agents, self.round == self.rounds)
+        self.agents = [] if self.round == self.rounds else agents
         infos = {agent: {"their_bid": other[agent]} for agent in agents}
         return dict.fromkeys(agents, self.round), rewards, over, dict.fromkeys(agents, False), infos

@@ -56,7 +56,7 @@ class Compiled(ma2rl.Env):
     layout = ma2rl.Layout("count", ("own",), ("rest", "work"))
 
     def __init__(self, agents):
-        self.size = ma2rl.Size(agents + 0, agents)
+        self.size = ma2rl.Size(agents, agents)
 
     def reset(self, key):
         return jnp.zeros(())
@@ -159,7 +159,7 @@ def test_a_users_factory_draws_an_option_for_each_episode(kind, factories):
     assert score.return_mean == pytest.approx(score.info["size"])
 
 
-def test_a_factory_that_takes_a_range_as_text_still_gets_it(factories):
+def test_a_factory_that_needs_a_range_as_text_still_gets_it(factories):
     task = f"{factories}:reads_its_own,agents=1..3"
     assert ma2rl.evaluate("scripted:random", task, 8, in_process=True)[0].info["size"] == 3
 
@@ -185,6 +185,9 @@ def test_bad_ranges_are_refused(task, words, factories):
     [
         ("spread:3..12", "spread:3..12", True),
         ("spread:3..12", "spread:12", True),
+        ("spread:3..12", "spread:4..6", True),
+        ("spread:3..12", "spread:2..6", False),
+        ("own.py:make,k=5..2", "own.py:make,k=3", False),
         ("spread:3..12", "spread:13", False),
         ("spread:3..12", "spread:4,sight=5", False),
         ("smax:3..8m", "smax:5m_vs_6m", False),

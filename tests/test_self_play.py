@@ -27,7 +27,8 @@ from jaxmarl.environments import spaces
 from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 
 class Auction(MultiAgentEnv):
-    def __init__(self):
+    def __init__(self, rounds):
+        self.last = rounds - 1
         super().__init__(2)
         self.agents = ["left", "right"]
         self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(3))
@@ -39,7 +40,7 @@ class Auction(MultiAgentEnv):
         lead = jnp.sign(actions["left"] - actions["right"]) * 1.0
         rewards, info = {"left": lead, "right": -lead}, {"their_bid": actions["right"]}
         seen = dict.fromkeys(self.agents, time + jnp.full(1, 2.0))
-        return seen, time + 1, rewards, {"__all__": time == 3}, info
+        return seen, time + 1, rewards, {"__all__": time == self.last}, info
 """
 
 
@@ -75,12 +76,11 @@ def test_the_other_side_of_smax_sees_and_acts_as_the_first_would_in_a_mirror():
     assert (health - after.state.unit_health).tolist() == [0, 12, 0, 0, 0]
 
 
-def test_a_policy_plays_either_side_of_smax():
-    def wins(policy, opponent):
-        return ma2rl.evaluate(policy, "smax:3m", 32, opponent=opponent)[0].win_rate
+def test_a_policy_that_beats_the_script_has_no_edge_on_itself():
+    def wins(opponent):
+        return ma2rl.evaluate("pretrained:smax", "smax:3m", 64, opponent=opponent)[0].win_rate
 
-    assert wins("pretrained:smax", "scripted:random") > 0.1
-    assert wins("scripted:random", "pretrained:smax") == 0
+    assert wins("") > 0.9 and wins("self") < 0.7
 
 
 def test_the_pool_is_an_even_sample_of_the_past():
@@ -99,13 +99,13 @@ def test_the_pool_is_an_even_sample_of_the_past():
 
 @pytest.mark.parametrize("kind", ["workers", "compiled"])
 def test_the_opponent_improves_with_the_learner_and_evaluation_keeps_the_default(kind, tmp_path):
-    task = f"{FILE}:Auction"
+    task = f"{FILE}:Auction,rounds=3..4"
     if kind == "compiled":
         pytest.importorskip("jaxmarl")
         (tmp_path / "auction.py").write_text(JAX_AUCTION)
-        task = f"{tmp_path}/auction.py:Auction"
+        task = f"{tmp_path}/auction.py:Auction,rounds=3..4"
     how = {"team": "left", "opponent": "self", "eval_tasks": task, "eval_count": 1}
-    policy = ma2rl.train(task, steps="4k", out=tmp_path / "run", workers=2, **how, **QUICK)
+    policy = ma2rl.train(task, steps="4k", out=tmp_path / "run", workers=1, **how, **QUICK)
     lines = metrics(tmp_path / "run")
     bids = [each["info"]["their_bid"] for line in lines[1:] for each in line["train"].values()]
     assert bids[0] < 1.6 and np.mean(bids[-10:]) > 1.8
@@ -123,9 +123,11 @@ def test_self_play_resumes_exactly_with_its_pool(tmp_path):
         "progress": False,
     }
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    ma2rl.train("smax:1..2m", out=whole, **how)
-    ma2rl.train("smax:1..2m", out=broken, callback=lambda update: update.steps > 300, **how)
-    ma2rl.train("smax:1..2m", out=broken, **how)
+    ma2rl.train("smax:1..2m,reveal=false", out=whole, **how)
+    ma2rl.train(
+        "smax:1..2m,reveal=false", out=broken, callback=lambda update: update.steps > 300, **how
+    )
+    ma2rl.train("smax:1..2m,reveal=false", out=broken, **how)
     assert_trees_close(weights(broken), weights(whole))
     saved = [load_file(folder / "checkpoint.safetensors") for folder in (whole, broken)]
     assert_trees_close(*saved)
@@ -137,7 +139,7 @@ def test_self_play_resumes_exactly_with_its_pool(tmp_path):
     "task, how, words",
     [
         ("spread:2", {}, "has one side"),
-        ("smax:2m,enemy=hunter", {}, "both name the enemy"),
+        ("smax:2m,enemy=standard", {}, "both name the enemy"),
         ("smax:2m,enemy=hunted", {}, "hunter"),
         ("smax:2m", {"team": "ally_*"}, "takes no --team"),
         ("smax:2m", {"opponent": f"{FILE}:by_the_clock"}, "a policy, self or"),

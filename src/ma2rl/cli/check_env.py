@@ -27,6 +27,8 @@ class CheckEnv:
         episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         run = self.simulators.settings()
+        if run.self_play:
+            raise InputError("--opponent self needs a policy. Check the task without it.")
 
         from ma2rl.backend import runtime
         from ma2rl.envs import HostEnv, make_env

@@ -1,6 +1,5 @@
 """Tasks by name: `family:name[,key=value...]`, where a family may be a user's file or module."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -8,11 +7,11 @@ import inspect
 import itertools
 import pkgutil
 import re
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ma2rl.core.errors import InputError, TrainingError, unknown
+from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.paths import user_path
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import LIST_ADVICE, Task, standard_name
@@ -22,7 +21,7 @@ from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.base import Env, Family, check_switch
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.mixture import mixture
-from ma2rl.envs.ranges import members, ranged_options
+from ma2rl.envs.ranges import Count, members, ranged_options
 from ma2rl.envs.unrevealed import Unrevealed
 
 __all__ = [
@@ -76,12 +75,16 @@ def identity(text: str) -> Hashable:
 
 
 def includes(whole: str, task: str) -> bool:
-    """Whether `task` is `whole`, or one of those that its ranges stand for."""
+    """Whether `whole`, with its ranges, stands for all that `task` does."""
+    if identity(whole) == identity(task):
+        return True
     named = set(map(int, re.findall(r"\d+", task)))
-    parts = members(
-        Task.parse(whole), lambda count: [n for n in named if count.low <= n <= count.high]
-    )
-    return identity(task) in map(identity, (whole, *map(str, parts)))
+
+    def identities(text: str, numbers: Callable[[Count], Iterable[int]]) -> set[Hashable]:
+        return {identity(str(each)) for each in members(Task.parse(text), numbers)}
+
+    within = identities(whole, lambda count: [n for n in named if count.low <= n <= count.high])
+    return identities(task, lambda ends: ends) <= within
 
 
 def check_distinct(tasks: Iterable[str]) -> None:
@@ -111,18 +114,15 @@ def make_env(
             text or str(task), factory, run, sides, strict=strict, known_compiled=compiled
         )
 
-    if not ranged_options(task):
-        return opened(task, text)
-    # Format 1 gave a factory 2..5 as text, so one that takes such text still gets it.
-    with contextlib.suppress(InputError, TrainingError):
-        return opened(task, text)
-    return mixture(task, opened)
+    return mixture(task, opened) if ranged_options(task) else opened(task, text)
 
 
 def _built_in(family: Family, task: Task, text: str, sides: Sides) -> AnyEnv:
     options = dict(task.options)
     reveal = check_switch("reveal", options.pop("reveal", True))
     factories.check_options(family.name, family.make, options, skip=1)
+    if sides.opponent and "enemy" in options:
+        raise InputError(f"{text} and --opponent both name the enemy. Leave out one.")
     env: AnyEnv = sides.arranged(text, family.make(task.name, **options))
     if not isinstance(env, HostEnv):
         return env if reveal else Unrevealed(env)

@@ -1,5 +1,6 @@
 """A user's task with a range in its options: several environments, padded to look like one."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ma2rl.core.errors import InputError
+from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
 from ma2rl.core.types import Observation, Outcome, Size
@@ -27,19 +28,28 @@ Mixed = tuple[Int[Array, ""], tuple[Any, ...]]
 
 
 def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] | HostEnv:
-    counts = map(Count.parse, ranged_options(task).values())
+    first = next(members(task, lambda count: [count.low]))
+    try:
+        made: dict[str, Any] = {str(first): make(first)}
+    except (InputError, TrainingError):
+        # Format 1 gave a factory 2..5 as text, so one that needs such text still gets it.
+        with contextlib.suppress(InputError, TrainingError):
+            return make(task)
+        raise
+    counts = (Count.parse(text).checked() for text in ranged_options(task).values())
     if (total := math.prod(high + 1 - low for low, high in counts)) > MAX_MEMBERS:
         raise InputError(f"{task} stands for {total:,} tasks, and the limit is {MAX_MEMBERS}.")
-    tasks = members(task, lambda count: range(count.low, count.high + 1))
-    made: dict[str, Any] = {str(each): make(each) for each in tasks}
+    _, *others = members(task, lambda count: range(count.low, count.high + 1))
+    made |= {str(each): make(each) for each in others}
     _check_alike(made)
     envs = list(made.values())
     size = Size(*np.max([env.size for env in envs], axis=0).tolist())
-    largest, has_wins = max(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
-    if isinstance(largest, Env):
-        return _Compiled(envs, largest, size, has_wins)
+    # Its agents are in every episode, so only theirs are rewards that can be compared.
+    smallest, has_wins = min(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
+    if isinstance(smallest, Env):
+        return _Compiled(envs, smallest, size, has_wins)
     start = functools.partial(_Hosted, envs, size)
-    return dataclasses.replace(largest, size=size, has_wins=has_wins, start=start, task=str(task))
+    return dataclasses.replace(smallest, size=size, has_wins=has_wins, start=start, task=str(task))
 
 
 def _check_alike(envs: Mapping[str, Any]) -> None:
@@ -80,6 +90,15 @@ class _Compiled(Env[Mixed]):
         whole = (dataclasses.replace(each, info=missing | each.info) for each in outcomes)
         return (state[0], states), _select(state[0], *whole)
 
+    def enemy_targets(self, state: Mixed) -> Int[Array, " target"] | None:
+        given = [env.enemy_targets(own) for env, own in zip(self._envs, state[1], strict=True)]
+        told, most = [each for each in given if each is not None], self.size.targets
+        if len(told) < len(given):
+            return None
+        return jnp.stack([jnp.pad(x, (0, most - len(x)), constant_values=-1) for x in told])[
+            state[0]
+        ]
+
     def against(self, opponent: Player) -> Env[Mixed]:
         mixed = copy.copy(self)
         mixed._envs = [env.against(opponent) for env in self._envs]
@@ -87,21 +106,14 @@ class _Compiled(Env[Mixed]):
 
 
 class _Hosted(Simulator):
-    """A member starts when it is first drawn."""
-
     def __init__(self, envs: Sequence[HostEnv], size: Size) -> None:
         super().__init__()
         self._envs, self._size = envs, size
-        self._started: dict[int, Simulator] = {}
-        self._weights: Sequence[np.ndarray] = ()
+        self._simulators = [env.start() for env in envs]
 
     def reset(self, seed: int) -> Observation:
         # Not the seed alone, from which the member's own draws may come.
         self._drawn = int(np.random.default_rng([seed, 1]).integers(len(self._envs)))
-        if self._drawn not in self._started:
-            self._started[self._drawn] = self._envs[self._drawn].start()
-        if self._weights:
-            self._member.face(self._weights)
         return self._member.reset(seed).padded(self._size, np.pad)
 
     def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
@@ -109,11 +121,11 @@ class _Hosted(Simulator):
         return seen.padded(self._size, np.pad), _padded(outcome, self._size, np.pad)
 
     def face(self, weights: Sequence[np.ndarray]) -> None:
-        self._weights = weights
-        self._member.face(weights)
+        for each in self._simulators:
+            each.face(weights)
 
     def close(self) -> None:
-        for each in self._started.values():
+        for each in self._simulators:
             each.close()
 
     def agent_name(self, index: int) -> str:
@@ -124,7 +136,7 @@ class _Hosted(Simulator):
 
     @property
     def _member(self) -> Simulator:
-        return self._started[self._drawn]
+        return self._simulators[self._drawn]
 
 
 def _select(index: Int[Array, ""], *trees: Any) -> Any:

@@ -29,10 +29,12 @@ class Count(NamedTuple):
     @staticmethod
     def parse(text: str) -> "Count":
         low, _, high = text.partition("..")
-        count = Count(int(low), int(high or low))
-        if count.low > count.high:
-            raise InputError(f"A range goes upwards: write {high}..{low}, not {text}.")
-        return count
+        return Count(int(low), int(high or low))
+
+    def checked(self) -> "Count":
+        if self.low > self.high:
+            raise InputError(f"A range goes upwards: write {self.high}..{self.low}.")
+        return self
 
     @property
     def varies(self) -> bool:

@@ -15,6 +15,7 @@ class Unrevealed(Env[State]):
         self.task, self.layout, self.size = task, task.layout, task.size
         self.has_wins, self.resets_rarely = task.has_wins, task.resets_rarely
         self.rewards_by_agent, self.adaptation = task.rewards_by_agent, task.adaptation
+        self.other_side = task.other_side
 
     def reset(self, key: PRNGKeyArray) -> State:
         return self.task.reset(key)

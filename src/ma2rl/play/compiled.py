@@ -157,7 +157,7 @@ class CompiledSource(Source):
         )
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
-        agents, rows, _ = self._env.size
+        agents, rows, _ = max(self._env.size, self._env.other_side or self._env.size)
         batches = math.ceil(episodes / np.clip(ROWS_PER_BATCH // (agents * rows), 1, MAX_BATCH))
         numbers = np.arange(batches * math.ceil(episodes / batches)).reshape(batches, -1)
         keys = episode_keys(seed, numbers.size)

@@ -114,6 +114,8 @@ def record(
     if agent >= env.size.agents:
         raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
     (trace,) = tracer(env, player, run)(1, seed)
+    if not trace.observation.alive[:, agent].any():
+        raise InputError(f"Agent {agent} takes no part in this episode. Try another --seed.")
 
     observation, features, exists = trace.observation, env.layout.features, trace.exists
     entities = np.asarray(observation.entities)

@@ -82,7 +82,7 @@ class Spread(Env[SpreadState]):
             raise InputError(
                 f"Spread takes a number of agents, such as spread:3 or spread:3..12, not {name!r}."
             )
-        self.count = Count(*map(check_team_size, Count.parse(name)))
+        self.count = Count(*map(check_team_size, Count.parse(name).checked()))
         self.size = Size(agents=self.count.high, rows=2 * self.count.high)
         self.sight = check_option("sight", sight, 0, math.inf)
         self.flicker = check_option("flicker", flicker, 0, 1)

@@ -77,7 +77,9 @@ def gather(folder: Path) -> list[Result]:
 
 
 def scored_tasks(run: PlannedRun) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*run.settings.run.tasks, *run.settings.run.eval_tasks)))
+    """A score against the run's own policies says nothing of how good they are."""
+    own = run.settings.run
+    return tuple(dict.fromkeys((*(() if own.self_play else own.tasks), *own.eval_tasks)))
 
 
 def is_sampled(run: PlannedRun, task: str) -> bool:

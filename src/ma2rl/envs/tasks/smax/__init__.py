@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from ma2rl.core.errors import InputError, unknown
+from ma2rl.core.errors import unknown
 from ma2rl.core.players import Player
 from ma2rl.core.types import Observation, Outcome, Size
 from ma2rl.envs.base import Env, Family, check_option, check_time_limit
@@ -94,8 +94,6 @@ class Smax(Env[Battle]):
         return rules.victims(state.state.prev_attack_actions, agents)[agents:]
 
     def against(self, opponent: Player) -> Env[Battle]:
-        if isinstance(self.enemy, Hunter):
-            raise InputError("enemy=hunter and --opponent both name the enemy. Leave out one.")
         battle = copy.copy(self)
         battle.enemy = Rival(opponent, replace(self.viewpoint, size=self.other_side))
         return battle

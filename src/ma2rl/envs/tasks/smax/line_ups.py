@@ -67,8 +67,8 @@ class LineUp:
 
 
 def _side(text: str) -> Side:
-    ids = list(UNITS)
-    side = tuple((Count.parse(n), ids.index(letter)) for n, letter in re.findall(GROUP, text))
+    ids, groups = list(UNITS), re.findall(GROUP, text)
+    side = tuple((Count.parse(count).checked(), ids.index(letter)) for count, letter in groups)
     for ends in zip(*(count for count, _ in side), strict=True):
         check_team_size(sum(ends))
     return side
