@@ -143,6 +143,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "centre_rewards": False,
     "held_noise": 0.0,
     "squad": 0,
+    "breakout": False,
     "horizon": 400,
     "chunk": 10,
     "epochs": 5,

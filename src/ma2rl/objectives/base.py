@@ -86,6 +86,11 @@ class Objective(abc.ABC):
         """True if some of a team's agents can stand for all of them in the loss."""
         return False
 
+    @property
+    def breaks_out(self) -> bool:
+        """True if a team that keeps losing may be paid for its entropy."""
+        return False
+
     def exploration(self, progress: float) -> float | None:
         """The chance of a random action, if scores are values. None if they are a policy."""
         return None

@@ -33,6 +33,10 @@ class PPO(PPOSettings, Objective):
     def by_squads(self) -> bool:
         return not self.clip_value  # A squad's value would be clipped against the whole team's.
 
+    @property
+    def breaks_out(self) -> bool:
+        return self.breakout
+
     def blank_memory(self, networks: ActorCritic, rows: int) -> Memory:
         return networks.critic.blank_memory(rows)
 

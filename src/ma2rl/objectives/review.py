@@ -67,8 +67,9 @@ def review(
     history: History,
     carry: Carry,
     rollout: Rollout,
+    pay: ByTask | None = None,
 ) -> tuple[History, Carry, Estimates, Tally]:
-    """The rollout's rewards have the axis `learner`."""
+    """The rollout's rewards have the axis `learner`. Each nat of an agent's surprise adds `pay`."""
     settings, given = recipe.settings, rollout.outcome
     earned, tally = tally_episodes(carry.earned, replace(given, reward=given.reward.sum(-1)))
     elapsed, steps = count_steps(carry.elapsed, given.done)
@@ -91,6 +92,10 @@ def review(
         valuer, carry.critic_memory, replace(rollout, outcome=given), dials
     )
     outcome, weight = _by_learner(given, rollout, by_agent=recipe.by_agent)
+    if pay is not None:
+        outcome = replace(
+            outcome, reward=outcome.reward + pay[:, None] * _surprise(recipe, rollout)
+        )
     normaliser = history.normaliser
     if settings.centre_rewards:
         normaliser, outcome = _centred(settings, normaliser, outcome, weight, clock)
@@ -113,6 +118,12 @@ def review(
 def agent_weights(alive: Bool[Array, "time env task agent"]) -> Float[Array, "time env task agent"]:
     """A step's sum to 1 on average, whatever the task's size."""
     return alive / jnp.maximum(task_mean(alive), 1e-6)[:, None]
+
+
+def _surprise(recipe: Recipe, rollout: Rollout) -> ByStep:
+    """At each learner's actions. A density can pass 1, but to live must cost nothing."""
+    nats = jnp.where(rollout.observation.alive, -rollout.decision.log_probability, 0.0).clip(0)
+    return nats if recipe.by_agent else nats.sum(-1, keepdims=True)
 
 
 def _standardised(

@@ -12,6 +12,9 @@ class PPOSettings:
     clip: float = setting(0.2, "PPO's clip range.", low=1e-6, high=1)
     clip_value: bool = setting(False, "Clip the critic's change as well.")
     entropy_weight: float = setting(0.01, "Weight of the entropy bonus.")
+    breakout: bool = setting(
+        False, "Where a task has wins and the team keeps losing, explore much harder for a while."
+    )
 
 
 @dataclass(frozen=True)

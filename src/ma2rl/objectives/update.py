@@ -104,13 +104,15 @@ def update(
     rates: Rates,
     keys: UInt32[Array, "env 2"],
     held: Bool[Array, " env"] | None = None,
+    pay: Float[Array, " task"] | None = None,
 ) -> tuple[Learner, tuple[Carry, ...], Report]:
     settings, actor = recipe.settings, learner.networks.actor
     stacked = [stack_group(group, rollouts, actor, recipe.reward) for group in groups]
+    pays = [take(pay, np.array(group.tasks)) for group in groups]
     histories, next_carries, estimates, tallies = zip(
         *(
             review(recipe, learner.networks, learner.scaling, *each)
-            for each in zip(learner.histories, carries, stacked, strict=True)
+            for each in zip(learner.histories, carries, stacked, pays, strict=True)
         ),
         strict=True,
     )

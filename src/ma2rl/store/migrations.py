@@ -18,6 +18,7 @@ IMPLIED_BY_FORMAT_1 = {
     "centre_rewards": False,
     "held_noise": 0.0,
     "squad": 0,
+    "breakout": False,
 }
 # Nor had it these, whose defaults do what it did.
 LATER_SETTINGS = ("eval_sample", "reward", "team", "opponent")

@@ -29,6 +29,7 @@ from ma2rl.play.acting import Actor
 from ma2rl.play.compiled import Slot
 from ma2rl.play.sources import open_collectors
 from ma2rl.store import Policy
+from ma2rl.training.breakout import Breakout
 from ma2rl.training.limits import device_count
 from ma2rl.training.pool import first_pool, next_opponent
 
@@ -43,6 +44,7 @@ class TrainState(eqx.Module):
     """By task. None for a host task, whose episodes cannot be saved."""
     pool: Actor | None = None
     """For self-play."""
+    breakout: Breakout | None = None
 
 
 class Trainer:
@@ -59,7 +61,11 @@ class Trainer:
         """`layout` is the policy's, which may have a geometry that the tasks lack."""
         self._recipe, self._seeds, settings = recipe, seeds, recipe.settings
         self._layout = layout or envs[0].layout
-        self._self_play = run.self_play
+        self._self_play, self._has_wins = run.self_play, np.array([env.has_wins for env in envs])
+        self._breaks_out = (
+            recipe.objective.breaks_out and self._has_wins.any() and not run.self_play
+        )
+        self._agents_per_learner = np.array([1 if recipe.by_agent else e.size.agents for e in envs])
         self._groups = group_tasks([env.size for env in envs])
         self.envs_per_task = settings.envs_per_task(len(envs))
         self.steps_per_update = len(envs) * self.envs_per_task * settings.horizon
@@ -71,7 +77,7 @@ class Trainer:
         self._episodes_lost = not self.saves_simulators
         self._update: Any = placement.program(
             functools.partial(update, self._groups, recipe),
-            inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, SHARED, BY_ENV, BY_ENV),
+            inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, SHARED, BY_ENV, BY_ENV, SHARED),
             outputs=(SHARED, BY_ENV, SHARED),
         )
 
@@ -83,6 +89,7 @@ class Trainer:
             tuple(initial_carry(recipe, networks, group, envs) for group in self._groups),
             tuple(collector.blank_slots(policy.actor(), envs) for collector in self._collectors),
             first_pool(policy.actor(sample=True)) if self._self_play else None,
+            Breakout.blank(len(self._collectors)) if self._breaks_out else None,
         )
 
     def compile(self, state: TrainState) -> None:
@@ -93,7 +100,8 @@ class Trainer:
             for collector, slots in zip(self._collectors, state.slots, strict=True):
                 rollouts.append(collector.trace(actor, slots, keys, opponent).reporting({}))
                 compiling.append(pool.submit(collector.compile))
-            inputs = rollouts, self._per_seed((0.0, 0.0)), keys, self._held(progress=0)
+            pay = self._pay(state.breakout, 0)
+            inputs = rollouts, self._per_seed((0.0, 0.0)), keys, self._held(0, pay), pay
             lowered = self._update.lower(state.learner, state.carries, *inputs)
             self._update = lowered.compile()
             for each in compiling:
@@ -111,7 +119,10 @@ class Trainer:
             state = dataclasses.replace(state, carries=carries, slots=fresh)
             self._episodes_lost = False
         learner, actor = state.learner, self._actor(state.learner, updates / total)
-        held, (pool, opponent) = self._held(updates / total), self._opponents(state, actor, updates)
+        pool, opponent = self._opponents(state, actor, updates)
+        breakout = self._breakout(state, updates, total)
+        pay = self._pay(breakout, updates)
+        held = self._held(updates / total, pay)
         slots, rollouts = zip(
             *(
                 collector(actor, own, self._keys(Stream.ROLLOUT, updates, task), held, opponent)
@@ -131,14 +142,16 @@ class Trainer:
             self._per_seed(rates),
             self._keys(Stream.UPDATE, updates),
             held,
+            pay,
         )
         report, outcomes = jax.device_get((report, [each.outcome for each in rollouts]))
         if not due and calibration_due(updates, total, misread=report.misread.any()):
             # Episodes run in step, so a schedule alone could miss one part of them for ever.
             learner = dataclasses.replace(learner, scaling=self._calibrated(learner, rollouts))
         if held.any():
-            outcomes = take(outcomes, (slice(None), slice(None), ~held[0]))
-        return TrainState(learner, carries, slots, pool), report, outcomes
+            outcomes = take(outcomes, (slice(None), slice(None), ~held.any(0)))
+        breakout = breakout and breakout.after(report.tally)
+        return TrainState(learner, carries, slots, pool, breakout), report, outcomes
 
     def close(self) -> None:
         """Stop any simulators."""
@@ -159,7 +172,19 @@ class Trainer:
             for index, seed in enumerate(self._seeds)
         )
 
-    def _held(self, progress: float) -> Bool[np.ndarray, "seed env"]:
+    def _breakout(self, state: TrainState, updates: int, total: int) -> Breakout | None:
+        if state.breakout is None:
+            return None
+        spreads = np.concatenate([each.lesson for each in state.learner.histories], axis=-1)
+        order = np.argsort([task for group in self._groups for task in group.tasks])
+        return state.breakout.before(updates, total, spreads[:, order], self._has_wins)
+
+    def _pay(self, breakout: Breakout | None, updates: int) -> np.ndarray | None:
+        if breakout is None:
+            return None
+        return np.asarray(breakout.pay(updates) / self._agents_per_learner, np.float32)
+
+    def _held(self, progress: float, pay: np.ndarray | None) -> Bool[np.ndarray, "seed env"]:
         """The environments whose noise stays the same through a rollout.
 
         Fresh noise soon frees agents from a deadlock that would trap greedy ones for good. Under
@@ -167,7 +192,8 @@ class Trainer:
         """
         finishing = progress >= 1 - self._recipe.settings.held_noise
         odd = np.arange(self.envs_per_task) % 2 == 1
-        return np.tile(finishing & odd, (len(self._seeds), 1))
+        breaking_out = np.zeros((len(self._seeds), 1), bool) if pay is None else pay > 0
+        return np.asarray((finishing | breaking_out.any(-1, keepdims=True)) & odd)
 
     def _calibrated(self, learner: Learner, rollouts: Sequence[Rollout]) -> Scaling:
         scalings, seen = jax.device_get((learner.scaling, [each.observation for each in rollouts]))
