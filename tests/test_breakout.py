@@ -27,13 +27,13 @@ def test_a_team_that_never_wins_gets_breakouts_until_late_in_the_run():
 
 
 def test_there_is_none_for_a_team_that_wins_a_task_without_wins_or_a_short_run():
-    assert not pays(np.full(1000, 0.25)).any()
+    assert not pays(np.full(1000, 0.6)).any()
     assert not pays(np.zeros(1000), has_wins=False).any()
     assert not pays(np.zeros(400)).any()
 
 
 def test_the_pay_ends_soon_after_the_team_begins_to_win():
-    assert 150 < np.flatnonzero(pays(np.arange(1000) >= 150)).max() < 160
+    assert 150 < np.flatnonzero(pays(np.arange(1000) >= 150)).max() < 170
 
 
 def test_the_pay_reaches_the_critic_and_no_score_and_the_run_resumes_exactly(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ PATIENCE, LENGTH = 100, 200
 # A breakout must end within this share of the run, so that the task itself has the last word.
 LATEST = 0.7
 # Win rates: a breakout begins under the first, and its pay is gone by the second.
-LOSING, WINNING = 0.2, 0.5
+LOSING, WINNING = 0.5, 0.8
 # Pay for each nat, in spreads of the advantages. It falls geometrically.
 FIRST_PAY, LAST_PAY = 0.45, 0.04
 DECAY = 0.9
