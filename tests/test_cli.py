@@ -126,7 +126,7 @@ def test_the_help_opens_with_the_common_flags_and_groups_the_rest_by_owner(capsy
         for title, text in zip(parts[::2], parts[1::2], strict=True)
     }
     assert next(iter(groups.values()))[:3] == ["tasks", "steps", "algo"]
-    assert groups["ppo"] == ["clip", "clip-value", "entropy-weight"]
+    assert groups["ppo"] == ["clip", "clip-value", "entropy-weight", "breakout"]
     assert groups["updet"] == ["memory-token"]
 
 
