@@ -1,6 +1,6 @@
 """Small operations on pytrees of arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -43,6 +43,11 @@ def merge_axes(tree: Tree, first: int) -> Tree:
         return leaf.reshape(*before, outer * inner, *after)
 
     return jax.tree.map(merge, tree)
+
+
+def pad_to(leaf: Any, shape: Sequence[int], pad: Callable[..., Any] = jnp.pad) -> Any:
+    """With zeros at the end of each axis."""
+    return pad(leaf, [(0, new - old) for new, old in zip(shape, leaf.shape, strict=True)])
 
 
 def zero_where(mask: Bool[Array, "*batch"], tree: Tree) -> Tree:

@@ -22,6 +22,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from ma2rl.core.spaces import as_space, blocks, is_index, option_count
+from ma2rl.core.trees import pad_to
 
 CLOCK_DIALS = 3
 
@@ -188,8 +189,7 @@ class Observation(eqx.Module):
         """Zeros make padding agents dead, padding rows absent and padding actions illegal."""
 
         def grown(leaf: Array, *shape: int) -> Any:
-            target = (*self.alive.shape[:-1], size.agents, *shape)
-            return pad(leaf, [(0, new - old) for new, old in zip(target, leaf.shape, strict=True)])
+            return pad_to(leaf, (*self.alive.shape[:-1], size.agents, *shape), pad)
 
         own_actions = self.action_mask.shape[-1] - self.target_rows.shape[-1]
         return dataclasses.replace(

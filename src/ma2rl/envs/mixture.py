@@ -16,6 +16,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
+from ma2rl.core.trees import pad_to
 from ma2rl.core.types import Observation, Outcome, Size
 from ma2rl.envs.base import Env
 from ma2rl.envs.host import Breach, HostEnv, Simulator
@@ -92,12 +93,11 @@ class _Compiled(Env[Mixed]):
 
     def enemy_targets(self, state: Mixed) -> Int[Array, " target"] | None:
         given = [env.enemy_targets(own) for env, own in zip(self._envs, state[1], strict=True)]
-        told, most = [each for each in given if each is not None], self.size.targets
-        if len(told) < len(given):
+        if any(each is None for each in given):
             return None
-        return jnp.stack([jnp.pad(x, (0, most - len(x)), constant_values=-1) for x in told])[
-            state[0]
-        ]
+        pad = functools.partial(jnp.pad, constant_values=-1)
+        chosen: Array = _select(state[0], *(pad_to(x, [self.size.targets], pad) for x in given))
+        return chosen
 
     def against(self, opponent: Player) -> Env[Mixed]:
         mixed = copy.copy(self)
@@ -146,5 +146,4 @@ def _select(index: Int[Array, ""], *trees: Any) -> Any:
 def _padded(outcome: Outcome, size: Size, pad: Callable[..., Any]) -> Outcome:
     if not outcome.by_agent:
         return outcome
-    reward = pad(outcome.reward, (0, size.agents - len(outcome.reward)))
-    return dataclasses.replace(outcome, reward=reward)
+    return dataclasses.replace(outcome, reward=pad_to(outcome.reward, [size.agents], pad))

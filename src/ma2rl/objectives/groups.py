@@ -3,13 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from ma2rl.core.network import Network
 from ma2rl.core.settings import RewardMode
+from ma2rl.core.trees import pad_to
 from ma2rl.core.types import Decision, Rollout, Size
 
 MAX_GROUPS = 4
@@ -47,6 +50,11 @@ def group_tasks(sizes: Sequence[Size]) -> tuple[Group, ...]:
     return tuple(groups)
 
 
+def task_order(groups: Sequence[Group]) -> np.ndarray:
+    """The indices that put values, joined group by group, back in the order of the tasks."""
+    return np.argsort([task for group in groups for task in group.tasks])
+
+
 def stack_group(
     group: Group, rollouts: Sequence[Rollout], actor: Network, reward: RewardMode = "mean"
 ) -> Rollout:
@@ -69,9 +77,8 @@ def stack_group(
 
 
 def pad(rollout: Rollout, size: Size, actor: Network) -> Rollout:
-    def grown(leaf: Array, like: Array) -> Array:
-        target = (*leaf.shape[:2], size.agents, *like.shape)
-        return jnp.pad(leaf, [(0, new - old) for new, old in zip(target, leaf.shape, strict=True)])
+    def grown(leaf: Array, like: Array) -> Any:
+        return pad_to(leaf, (*leaf.shape[:2], size.agents, *like.shape))
 
     action = jnp.zeros(rollout.decision.action.shape[3:])
     blank = Decision(

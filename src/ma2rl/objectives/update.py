@@ -23,7 +23,7 @@ from ma2rl.core.types import Rollout
 from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.objectives.base import Batch, Metrics, Recipe
-from ma2rl.objectives.groups import Group, stack_group
+from ma2rl.objectives.groups import Group, stack_group, task_order
 from ma2rl.objectives.hindsight import hindsight
 from ma2rl.objectives.losses import minibatch_loss
 from ma2rl.objectives.normaliser import Normaliser
@@ -124,10 +124,10 @@ def update(
     learner, metrics = optimise(recipe, learner, batches, rates, as_key(keys[0]))
 
     metrics |= _statistics(actor, stacked)
-    task_order = jnp.argsort(jnp.array([task for group in groups for task in group.tasks]))
+    order = task_order(groups)
     if held is not None:  # A training score is of plain sampling.
         tallies = zero_where(held, tallies)
-    tally = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1)[:, task_order].mean(0), *tallies)
+    tally = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1)[:, order].mean(0), *tallies)
     signs = jnp.array(
         [_signs(recipe, learner.scaling, rollout) for rollout in rollouts], float
     ).sum(0)

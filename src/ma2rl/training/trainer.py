@@ -22,7 +22,7 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.objectives.base import Recipe
 from ma2rl.objectives.calibration import calibration_due, fitted
-from ma2rl.objectives.groups import group_tasks
+from ma2rl.objectives.groups import group_tasks, task_order
 from ma2rl.objectives.review import Carry
 from ma2rl.objectives.update import Learner, Report, initial_carry, initial_learner, update
 from ma2rl.play.acting import Actor
@@ -176,7 +176,7 @@ class Trainer:
         if state.breakout is None:
             return None
         spreads = np.concatenate([each.lesson for each in state.learner.histories], axis=-1)
-        order = np.argsort([task for group in self._groups for task in group.tasks])
+        order = task_order(self._groups)
         return state.breakout.before(updates, total, spreads[:, order], self._has_wins)
 
     def _pay(self, breakout: Breakout | None, updates: int) -> np.ndarray | None:
