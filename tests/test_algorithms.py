@@ -18,7 +18,7 @@ from ma2rl.algorithms import BUILT_IN
 from ma2rl.checks import properties
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import SIZE
-from ma2rl.checks.subject import CHUNK, PADDED, Subject, observing
+from ma2rl.checks.subject import CHUNK, Subject, observing
 from ma2rl.core.types import Hindsight
 
 # The published layers, narrowed. test_baselines.py runs them at their full width.
@@ -36,9 +36,7 @@ class Case:
 
     @functools.cached_property
     def subject(self):
-        subject = Subject(self.algo, preset=self.preset, **SIZES[self.preset], **self.more)
-        subject.padded_size = PADDED  # Even MAPPO ignores further rows.
-        return subject
+        return Subject(self.algo, preset=self.preset, **SIZES[self.preset], **self.more)
 
 
 CASES = [Case(algo, preset) for algo in BUILT_IN for preset in SIZES]

@@ -1,12 +1,18 @@
 from pathlib import Path
 
+import equinox as eqx
+import jax
 import pytest
 import tomli_w
 
+from ma2rl.algorithms import BUILT_IN
+from ma2rl.algorithms.parts import HiddenLayer
 from ma2rl.algorithms.settings import PAPER_PRESET
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import converted
 from ma2rl.core.settings import checked
+from ma2rl.core.types import Layout, Size
+from ma2rl.store import Blueprint
 from ma2rl.training.config import resolve
 from ma2rl.training.settings import BUILT_IN_FIELDS as FIELDS
 
@@ -146,6 +152,36 @@ def test_the_autoencoders_settings_count_as_unread_beside_tracks():
     assert resolve(TASK | {"latent": 4, "memory": 4}).unread == ("latent",)
     assert resolve(TASK | {"latent": 4, "tracks": False}).unread == ()
     assert resolve(TASK | {"latent": 4, "algo": "dt2gs"}).unread == ()
+
+
+def networks(settings, flat=False):
+    layout = Layout("any", ("a", "b"), ("go", "stay"), flat=flat)
+    return Blueprint.of(settings.algorithm, settings.values(), layout, Size(2, 1, 0)).build()
+
+
+@pytest.mark.parametrize(
+    ("algo", "layers"),
+    [(algo, "compact") for algo in BUILT_IN]
+    + [(algo, "published") for algo in BUILT_IN if algo != "pqn-vdn"],
+)
+def test_hidden_norm_counts_as_unread_just_where_no_layer_reads_it(algo, layers):
+    settings = resolve(TASK | {"algo": algo, "layers": layers, "hidden_norm": False})
+    parts = jax.tree.leaves(networks(settings), lambda part: isinstance(part, HiddenLayer))
+    assert ("hidden_norm" in settings.unread) != any(isinstance(x, HiddenLayer) for x in parts)
+
+
+@pytest.mark.parametrize("name", ["hidden", "hidden_gain", "memory", "width", "skills", "rounds"])
+def test_a_flat_task_is_said_to_ignore_just_what_leaves_its_networks_alone(name):
+    usual, changed = resolve(TASK), resolve(TASK | {name: 8})
+    same = eqx.tree_equal(networks(usual, flat=True), networks(changed, flat=True))
+    assert changed.ignored_when_flat() == (name,) * bool(same)
+
+
+def test_a_warm_up_needs_a_fine_tune_and_a_squad_an_objective_that_can_use_one():
+    assert resolve(TASK | {"warmup_updates": 3, "squad": 2}).unread == ("warmup_updates",)
+    assert not resolve(TASK | {"warmup_updates": 3, "init_from": "pretrained:spread"}).unread
+    for other in ({"algo": "pqn-vdn"}, {"algo": "ma2cl"}, {"clip_value": True}):
+        assert resolve(TASK | {"squad": 2} | other).unread == ("squad",)
 
 
 def test_no_preset_and_no_config_that_a_run_wrote_counts_as_unread(config):

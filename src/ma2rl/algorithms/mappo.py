@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,16 +11,12 @@ from jaxtyping import Array, Float
 
 from ma2rl.algorithms.base import Algorithm, Presets
 from ma2rl.algorithms.critics import shared_critic
+from ma2rl.algorithms.flat import Percept
 from ma2rl.algorithms.parts import ACTION_GAIN, log_counts
 from ma2rl.algorithms.settings import RecurrentSettings
 from ma2rl.core.network import ActorCritic, Memory, Network, Output
 from ma2rl.core.types import Layout, Size, View
 from ma2rl.nn import GRU, LayerNorm, Linear, Rng
-
-
-class Percept(NamedTuple):
-    hidden: Float[Array, " hidden"]
-    gru_input: Float[Array, " gates"]
 
 
 class MAPPO(Network):
@@ -29,10 +25,8 @@ class MAPPO(Network):
     gru: GRU
     memory_norm: LayerNorm
     head: Linear
-    size: Size = eqx.field(static=True)
     counted: tuple[int, ...] = eqx.field(static=True)
     compact: bool = eqx.field(static=True)
-    critic: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -43,7 +37,7 @@ class MAPPO(Network):
         *,
         critic: bool = False,
     ) -> None:
-        self.size, self.critic, self.compact = size, critic, settings.layers == "compact"
+        self.compact = settings.layers == "compact"
         self.counted = layout.columns(layout.counted) if self.compact else ()
         inputs, hidden = size.rows * len(layout.features) + len(self.counted), settings.hidden
         self.input_norm = eqx.nn.Identity() if self.compact else LayerNorm(inputs)
@@ -64,8 +58,9 @@ class MAPPO(Network):
         return jnp.zeros(self.gru.width)
 
     def encode(self, view: View) -> Float[Array, " hidden"]:
-        flat = view.entities[: self.size.rows].ravel()  # Any further rows are padding.
-        hidden = self.input_norm(jnp.concatenate([flat, log_counts(view, self.counted)]))
+        hidden = self.input_norm(
+            jnp.concatenate([view.entities.ravel(), log_counts(view, self.counted)])
+        )
         for linear, norm in self.layers:
             hidden = norm(jax.nn.relu(linear(hidden)))
         return hidden
@@ -82,10 +77,7 @@ class MAPPO(Network):
         summary = self.memory_norm(recalled)
         if self.compact:  # What is in sight need not squeeze through the GRU.
             summary = jnp.concatenate([summary, percept.hidden])
-        scores = self.head(summary)
-        if not self.critic and (padding := len(view.target_rows) - self.size.targets):
-            scores = jnp.pad(scores, (0, padding))
-        return Output(scores)
+        return Output(self.head(summary))
 
 
 def make_critic(layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> Network:

@@ -111,6 +111,15 @@ def guesses_rows(values: Mapping[str, Any]) -> bool:
     return bool(values.get("beliefs")) and values["layers"] == "compact"
 
 
+def has_hidden_layer(values: Mapping[str, Any]) -> bool:
+    """Whether its actor ends in the layer that `hidden_norm` is about."""
+    algo = values["algo"]
+    return algo == "maskma" or (values["layers"] == "compact" and algo not in ("mappo", "ma2cl"))
+
+
+# All that MA2RL reads on a flat view.
+READ_WHEN_FLAT = ("hidden", "hidden_gain", "memory")
+
 # Only the paper's autoencoders read these.
 UNREAD_WITH_TRACKS = (
     *("latent", "vae_weight", "kl_weight"),

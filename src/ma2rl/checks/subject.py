@@ -17,7 +17,6 @@ from ma2rl.backend.keys import Stream, as_key, key_data
 from ma2rl.backend.placement import ENV_AXIS
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import LAYOUT, SIZE, Skirmish
-from ma2rl.core.fields import instance
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.trees import host_zeros, over, take
 from ma2rl.core.types import CLOCK_DIALS, Observation, Rollout, Size
@@ -109,12 +108,10 @@ class Subject:
 
     @functools.cached_property
     def _update(self) -> Callable[..., Any]:
-        algorithm, own, group = self.algorithm, self.settings.own, Group((0,), self.padded_size)
+        group = Group((0,), self.padded_size)
         # So tight a clip makes `clip_fraction` count every ratio that is not 1.
-        objective = instance(algorithm.objective, {**own, "clip": 1e-3})
-        model = instance(algorithm.settings, own)
-        further = algorithm.loss_weights(model), algorithm.loss_steps(model)
-        recipe = Recipe(self.settings.learn, objective, None, *further)
+        own = {**self.settings.own, "clip": 1e-3}
+        recipe = Recipe.of(self.algorithm, self.settings.learn, own, space=None)
 
         def run(networks: ActorCritic, rollout: Rollout) -> tuple[ActorCritic, Metrics]:
             learner = initial_learner(networks, None, [group], recipe.settings)

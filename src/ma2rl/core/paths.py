@@ -1,6 +1,8 @@
 """Paths as users type them, and files that are replaced whole."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ma2rl.core.errors import InputError
@@ -31,9 +33,16 @@ def write_atomically(path: Path, content: bytes, backup: Path | None = None) -> 
         partial.unlink(missing_ok=True)
 
 
-def write_output(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def writing_output(path: Path) -> Iterator[None]:
+    """For a path that the user chose: makes its folder, and explains a failure."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+        yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_output(path: Path, content: bytes) -> None:
+    with writing_output(path):
+        write_atomically(path, content)

@@ -14,17 +14,15 @@ from ma2rl.core.settings import RunSettings
 from ma2rl.envs import DEFAULTS, HostEnv
 from ma2rl.envs.tasks import smax, spread
 from ma2rl.play.acting import Actor
-from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.play.trace import Trace, check_geometry, tracer
 from ma2rl.replay import captions
 from ma2rl.replay.deaths import Death, agent_deaths, target_deaths
 from ma2rl.replay.floor import Floor, find_floor
 from ma2rl.replay.identities import find_agents
 from ma2rl.replay.kinds import Kind, find_kinds
-from ma2rl.store import load_policy
 from ma2rl.training.inference import partners
 from ma2rl.training.limits import explaining_lack_of_memory
-from ma2rl.training.scoring import make_matches
+from ma2rl.training.scoring import loaded, make_matches
 
 MARGIN = 0.07
 # Of a mark on a grid, in cells.
@@ -107,8 +105,8 @@ def record(
     run: RunSettings = DEFAULTS,
 ) -> Recording:
     """The first episode that `eval` plays with this seed."""
-    policy = None if source.startswith(SCRIPT_PREFIX) else load_policy(source)
-    ((env, player, reward),) = make_matches(policy or source, [task], sample=sample, run=run)
+    policy = loaded(source)
+    ((env, player, reward),) = make_matches(policy, [task], sample=sample, run=run)
     check_geometry(task, env.layout)
     if agent >= env.size.agents:
         raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
@@ -139,7 +137,9 @@ def record(
     return Recording(
         task=captions.without_folders(task),
         # Only the file's name: a page gets passed on, and a path may be private.
-        player=f"{policy.blueprint.algo} ({Path(source).name})" if policy else source,
+        player=source
+        if isinstance(policy, str)
+        else f"{policy.blueprint.algo} ({Path(source).name})",
         seed=seed,
         sampled=sample,
         agent=agent,

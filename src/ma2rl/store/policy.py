@@ -15,9 +15,8 @@ from numpy.typing import ArrayLike
 
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import as_key
-from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic
-from ma2rl.core.paths import user_path
+from ma2rl.core.paths import user_path, writing_output
 from ma2rl.core.settings import RewardMode
 from ma2rl.core.spaces import decode
 from ma2rl.core.types import Layout, Observation, Size
@@ -140,11 +139,8 @@ class Policy:
         from ma2rl.store.file import save_policy  # That module imports this one.
 
         path = user_path(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with writing_output(path):
             save_policy(self, path)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
         return path
 
     def __getstate__(self) -> dict[str, Any]:

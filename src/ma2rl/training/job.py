@@ -8,7 +8,6 @@ from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.errors import InputError
-from ma2rl.core.fields import instance
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.settings import RewardMode
 from ma2rl.data.reading import Recorded, fingerprint, open_data
@@ -86,11 +85,11 @@ class FamilyJob:
 
     @property
     def recipe(self) -> Recipe:
-        algorithm, own = self.blueprint.algorithm, self.settings.own
-        model, space = instance(algorithm.settings, own), self.blueprint.layout.action_space
-        further = algorithm.loss_weights(model), algorithm.loss_steps(model)
-        learn = replace(self.settings.learn, reward=self.reward)
-        return Recipe(learn, instance(algorithm.objective, own), space, *further)
+        learn, space = (
+            replace(self.settings.learn, reward=self.reward),
+            self.blueprint.layout.action_space,
+        )
+        return Recipe.of(self.blueprint.algorithm, learn, self.settings.own, space)
 
     def against_itself(self, make_env: EnvMaker) -> "FamilyJob":
         stand_in = Policy(self.blueprint, self.shapes, self.blueprint.scaling())

@@ -72,6 +72,7 @@ def train(
     job.check_memory(seeds=len(runs))
     for folder in runs:
         folder.check_same_data(job.data_fingerprint)
+    notices.warn_of_settings_for_rows(watcher, job)
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
 

@@ -28,6 +28,12 @@ def note_random_opponents(watcher: Watcher, job: Job) -> None:
             watcher.note(f"Without --opponent, the others play at random: {listed(others)}.")
 
 
+def warn_of_settings_for_rows(watcher: Watcher, job: Job) -> None:
+    if all(family.blueprint.layout.flat for family in job.families.values()):
+        for name in job.settings.ignored_when_flat():
+            watcher.warn(f"This task has no entity rows, so the setting {name} has no effect.")
+
+
 def note_new_families(watcher: Watcher, job: Job, source: Policy | None) -> None:
     for family in job.families:
         if source and family not in source.by_family:

@@ -13,14 +13,12 @@ from ma2rl.data.shards import Header
 from ma2rl.data.writing import ShardWriter
 from ma2rl.envs import make_env
 from ma2rl.envs.names import hides_truth
-from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.play.sources import open_source
-from ma2rl.store import Policy, load_policy
 from ma2rl.training.callbacks import Watcher
 from ma2rl.training.limits import explaining_lack_of_memory
 from ma2rl.training.lock import locked
 from ma2rl.training.opponents import TaskOpener
-from ma2rl.training.scoring import PolicySource, make_matches
+from ma2rl.training.scoring import PolicySource, loaded, make_matches
 
 
 @explaining_lack_of_memory()
@@ -38,8 +36,7 @@ def record(
     open_task: TaskOpener = make_env,
 ) -> None:
     """The episodes that scoring would play. Those that `out` already holds are not played again."""
-    scripted = isinstance(source, str) and source.startswith(SCRIPT_PREFIX)
-    policy = source if scripted or isinstance(source, Policy) else load_policy(source)
+    policy = loaded(source)
     team = run.team or getattr(policy, "side", "")
     matches = make_matches(policy, tasks, sample=sample, run=run, open_task=open_task)
     for task, (env, *_) in zip(tasks, matches, strict=True):

@@ -31,6 +31,13 @@ class Match(NamedTuple):
     """As the player trained."""
 
 
+def loaded(source: PolicySource) -> Policy | str:
+    """The policy or, for a script, its name."""
+    if isinstance(source, Policy) or (isinstance(source, str) and source.startswith(SCRIPT_PREFIX)):
+        return source
+    return load_policy(source)
+
+
 def make_matches(
     source: PolicySource,
     tasks: Sequence[str],
@@ -42,13 +49,12 @@ def make_matches(
     """Each task with a player that fits it. Every mistake is found before anything is played."""
     if not tasks:
         raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
-    if isinstance(source, str) and source.startswith(SCRIPT_PREFIX):
+    if isinstance(policy := loaded(source), str):
         if run.self_play:
             raise InputError(f"--opponent self needs a trained policy, and {source} is a script.")
-        name = source.removeprefix(SCRIPT_PREFIX)
+        name = policy.removeprefix(SCRIPT_PREFIX)
         envs = _opened(tasks, run, open_task)
         return [Match(env, find_script(name, env.layout), env.adaptation.reward) for env in envs]
-    policy = source if isinstance(source, Policy) else load_policy(source)
     envs = _opened(tasks, replace(run, team=run.team or policy.side), open_task, policy)
     matches = []
     for task, env in zip(tasks, envs, strict=True):

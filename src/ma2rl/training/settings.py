@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
-from ma2rl.algorithms.settings import PAPER_PRESET, UNREAD_WITH_TRACKS, guesses_rows, uses_tracks
+from ma2rl.algorithms.settings import (
+    PAPER_PRESET,
+    READ_WHEN_FLAT,
+    UNREAD_WITH_TRACKS,
+    NoMAESettings,
+    guesses_rows,
+    has_hidden_layer,
+    uses_tracks,
+)
 from ma2rl.core.fields import converted, fields_of, instance
 from ma2rl.core.settings import FIELDS, LearnSettings, RunSettings
 from ma2rl.objectives.settings import ContrastSettings, PPOSettings, QSettings
@@ -66,30 +74,38 @@ class Settings:
         return {"scale_features": self.learn.scale_features} | {n: self.own[n] for n in stored}
 
     def ignored(self, given: Iterable[str]) -> tuple[str, ...]:
-        """Those of the `given` settings that change nothing."""
+        """Those of the `given` settings that change nothing, whatever the task."""
         values = self.values()
         built_in, run = self.run.algo in BUILT_IN, self.run
         idle_when = {
             UNREAD_WITH_TRACKS: built_in and uses_tracks(values),
             ("inference_weight",): built_in and not guesses_rows(values),
+            ("hidden_norm",): built_in and not has_hidden_layer(values),
             ("rounds",): run.algo == "pqn-vdn",
-            ("squad",): run.algo in ("pqn-vdn", "ma2cl") or values.get("clip_value"),
+            ("squad",): not instance(self.algorithm.objective, values).by_squads,
+            ("warmup_updates",): not run.init_from,
             ("imitation", "imitation_weight"): not run.data,
             ("imitation_temperature",): not (run.data and self.learn.imitation == "weighted"),
             ("clip", "entropy_weight", "contrast_weight", "target_rate"): built_in
             and not run.tasks,
         }
         idle = {name for names, so in idle_when.items() if so for name in names}
+        return tuple(n for n in given if n not in values or (n in idle and self._is_chosen(n)))
 
-        def is_chosen(name: str) -> bool:
-            """A run's own config file lists every setting, so a preset's value says nothing."""
-            preset = PAPER_PRESET if run.preset == "paper" else {}
-            return bool(values[name] != preset.get(name, BUILT_IN_FIELDS[name].default))
-
-        return tuple(n for n in given if n not in values or (n in idle and is_chosen(n)))
+    def ignored_when_flat(self) -> tuple[str, ...]:
+        """Those that were chosen, and that only entity rows give a meaning."""
+        if not issubclass(own := self.algorithm.settings, NoMAESettings):
+            return ()
+        idle = (name for name in fields_of(own) if name not in (*READ_WHEN_FLAT, *self.unread))
+        return tuple(filter(self._is_chosen, idle))
 
     def values(self) -> dict[str, Any]:
         return {**vars(self.run), **vars(self.learn), **self.own}
+
+    def _is_chosen(self, name: str) -> bool:
+        """A run's own config file lists every setting, so a preset's value says nothing."""
+        preset = PAPER_PRESET if self.run.preset == "paper" else {}
+        return bool(self.values()[name] != preset.get(name, BUILT_IN_FIELDS[name].default))
 
 
 def precheck(values: Mapping[str, Any], *, plug_in: bool) -> dict[str, Any]:
