@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: quickstart test docs test-docs data-imitation data-marine-hard data-crowds
+.PHONY: quickstart test docs test-docs data-imitation data-marine-hard
 
 # Train on three agents, then score that policy on two to six.
 quickstart: .venv/core.stamp
@@ -35,7 +35,6 @@ results-%: .venv/dev.stamp
 RECORD := $(BIN)/ma2rl record
 results-imitation: data-imitation
 results-marine-hard: data-marine-hard
-results-pretrained-spread-2: data-crowds
 
 data-imitation: .venv/dev.stamp
 	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --episodes 4000 --seed 11 --noise 0.6 --out runs/data/greedy
@@ -44,9 +43,6 @@ data-imitation: .venv/dev.stamp
 
 data-marine-hard: .venv/dev.stamp
 	$(RECORD) pretrained:smax --tasks smax:3m smax:5m_vs_6m smax:9m_vs_10m --seed 11 --out runs/data/marine-hard
-
-data-crowds: .venv/dev.stamp
-	$(RECORD) scripted:cover --tasks spread:27 spread:42 spread:70 --episodes 160 --seed 11 --noise 0.2 --out runs/data/crowds
 
 .venv/created.stamp:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -30,7 +30,12 @@ def test_a_policy_is_small_and_has_its_studys_architecture(name):
 
 @pytest.mark.parametrize(
     ("name", "digest"),
-    [("spread", "3661c7e4e390"), ("smax", "e32a769c1656"), ("lbf", "fd6b7b47a8ea")],
+    [
+        ("spread", "3661c7e4e390"),
+        ("smax", "e32a769c1656"),
+        ("lbf", "fd6b7b47a8ea"),
+        ("spread-2", "12b2ba6f6e97"),
+    ],
 )
 def test_a_name_keeps_its_weights(name, digest):
     """Users' runs and studies refer to it. A better policy needs a new name."""
@@ -43,6 +48,14 @@ def test_spread_beats_the_greedy_script_by_an_eighth_on_a_size_that_it_never_saw
     (ours,) = json.loads(capsys.readouterr().out)
     (greedy,) = ma2rl.evaluate("scripted:greedy", ["spread:12"])
     assert ours["return_mean"] > 0.875 * greedy.return_mean
+
+
+def test_spread_2_beats_the_script_in_the_dark_on_a_size_that_it_never_saw():
+    sizes = {Task.parse(task).name for run in study("spread-2") for task in run.settings.run.tasks}
+    assert not sizes & {"3", "6", "9", "12", "20", "35", "50", "100"}
+    (dark,) = ma2rl.evaluate("pretrained:spread-2", ["spread:3,sight=0.8"], episodes=256)
+    (greedy,) = ma2rl.evaluate("scripted:greedy", ["spread:3"], episodes=256)
+    assert dark.return_mean > greedy.return_mean  # Though the script sees everything.
 
 
 def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw():

@@ -146,7 +146,7 @@ def test_sides_are_alike_unless_each_has_a_count_of_its_own():
     assert (uneven.unit_types[:, :2] == uneven.unit_types[:, 2:4]).all()
 
 
-@pytest.mark.parametrize("script", ["greedy", "nearest", "cover"])
+@pytest.mark.parametrize("script", ["greedy", "nearest"])
 def test_a_script_scores_a_range_at_the_mean_of_its_sizes(script):
     tasks = ["spread:1..2", "spread:1", "spread:2"]
     both, one, two = ma2rl.evaluate(f"scripted:{script}", tasks, 2000)

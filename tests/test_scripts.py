@@ -34,23 +34,6 @@ def test_only_greedy_leaves_a_landmark_to_the_closer_agent(script, moves):
     assert [LAYOUT.own_actions[action] for action in decision.action.tolist()] == moves
 
 
-@pytest.mark.parametrize("agents", [1, 9])
-def test_cover_takes_the_move_that_a_plain_loop_finds_best(agents):
-    env, player = make_env(f"spread:{agents}"), find_script("cover", LAYOUT)
-    places, velocities, landmarks = np.random.default_rng(0).uniform(-1, 1, (3, agents, 2))
-    state = SpreadState(places, velocities, landmarks, 0)
-    decision, _, _ = jax.jit(lambda: player(env.observe(KEY, state), None, KEY))()
-
-    def uncovered(agent, push):
-        moved = places.copy()
-        moved[agent] += 0.1 * (0.75 * velocities[agent] + 0.5 * np.array(push))
-        return sum(np.linalg.norm(moved - each, axis=-1).min() for each in landmarks)
-
-    pushes = [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)]
-    best = [np.argmin([uncovered(agent, push) for push in pushes]) for agent in range(agents)]
-    assert decision.action.tolist() == best
-
-
 def test_random_is_uniform_over_legal_actions():
     legal = np.array([True, False, True, False, True])
     crowd = Observation.of_team(np.zeros((6000, 1, 1)), True, legal)

@@ -37,30 +37,7 @@ class Greedy(Script):
         return _steer(observation, landmarks[jnp.argsort(order)])
 
 
-class Cover(Script):
-    """Each agent takes the move that leaves the landmarks best covered, if the rest stand still.
-
-    One that is nearest to no landmark stays, so it does not push into a crowd.
-    """
-
-    def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
-        distances = _landmark_distances(observation)
-        nearest = distances.argmin(0) == jnp.arange(len(distances))[:, None]
-        by_others = jnp.where(
-            nearest, distances.min(0, where=~nearest, initial=1e9), distances.min(0)
-        )
-        steps = spread.TIME_STEP * _next_velocities(observation)
-        offsets = _landmark_offsets(observation)[:, None] - steps[:, :, None]
-        uncovered = jnp.minimum(jnp.linalg.norm(offsets, axis=-1), by_others[:, None])
-        return uncovered.sum(-1, where=observation.present[:, None, len(distances) :]).argmin(-1)
-
-
-SCRIPTS: dict[str, type[Script]] = {
-    "random": Random,
-    "nearest": Nearest,
-    "greedy": Greedy,
-    "cover": Cover,
-}
+SCRIPTS: dict[str, type[Script]] = {"random": Random, "nearest": Nearest, "greedy": Greedy}
 
 
 def find_script(name: str, layout: Layout) -> Player:
@@ -90,10 +67,6 @@ def _landmark_distances(observation: Observation) -> Float[Array, "agent landmar
 def _steer(observation: Observation, landmarks: Int[Array, " agent"]) -> Int[Array, " agent"]:
     """The action whose new velocity, if it lasted, would come closest to the landmark."""
     goals = _landmark_offsets(observation)[jnp.arange(len(landmarks)), landmarks]
-    reached = LOOK_AHEAD * _next_velocities(observation)
-    return jnp.linalg.norm(reached - goals[:, None], axis=-1).argmin(-1)
-
-
-def _next_velocities(observation: Observation) -> Float[Array, "agent action 2"]:
     coasting = spread.VELOCITY_KEPT * _columns(observation, "vx", "vy")[:, 0]
-    return coasting[:, None] + spread.TIME_STEP * spread.ACTION_FORCES
+    velocities = coasting[:, None] + spread.TIME_STEP * spread.ACTION_FORCES
+    return jnp.linalg.norm(LOOK_AHEAD * velocities - goals[:, None], axis=-1).argmin(-1)
