@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: quickstart test docs test-docs data-imitation data-marine-hard
+.PHONY: quickstart test docs test-docs data-imitation data-marine-hard data-forgetting data-line-ups
 
 # Train on three agents, then score that policy on two to six.
 quickstart: .venv/core.stamp
@@ -35,6 +35,8 @@ results-%: .venv/dev.stamp
 RECORD := $(BIN)/ma2rl record
 results-imitation: data-imitation
 results-marine-hard: data-marine-hard
+results-forgetting: data-forgetting
+results-pretrained-smax-2: data-line-ups
 
 data-imitation: .venv/dev.stamp
 	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --episodes 4000 --seed 11 --noise 0.6 --out runs/data/greedy
@@ -43,6 +45,14 @@ data-imitation: .venv/dev.stamp
 
 data-marine-hard: .venv/dev.stamp
 	$(RECORD) pretrained:smax --tasks smax:3m smax:5m_vs_6m smax:9m_vs_10m --seed 11 --out runs/data/marine-hard
+
+data-forgetting: .venv/dev.stamp
+	$(RECORD) pretrained:smax --tasks smax:5m_vs_6m --episodes 500 --seed 11 --sample --out runs/data/old-task
+
+LINE_UPS := 4m_vs_5m 6m_vs_7m 9m_vs_11m 5s_vs_6s 8s_vs_9s 4z_vs_5z 9z_vs_10z 4h_vs_5h 10h_vs_11h \
+	3s3z_vs_4s3z 2s6z_vs_2s7z 5m2s2h_vs_6m2s2h
+data-line-ups: .venv/dev.stamp
+	$(RECORD) pretrained:smax --tasks $(LINE_UPS:%=smax:%) --episodes 400 --seed 11 --sample --out runs/data/line-ups
 
 .venv/created.stamp:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
