@@ -191,7 +191,7 @@ def untrained(source, **run):
     catalogue, run = Catalogue(), RunSettings(in_process=True, **run)
     env = env_maker(run, catalogue.make_env)(*catalogue.names(source))
     blueprint = Blueprint.of(find_algorithm("ma2rl"), {}, env.layout, env.size)
-    return env, dataclasses.replace(Policy.untrained(blueprint, seed=0), side=run.team)
+    return env, dataclasses.replace(Policy.untrained(blueprint, seed=0), trained_as=run.team)
 
 
 def test_a_team_in_a_loop_of_turns_remembers_as_it_does_in_training():

@@ -45,7 +45,7 @@ class Count(NamedTuple):
         return jax.random.randint(key, (), self.low, self.high + 1) > np.arange(self.high)
 
 
-def among(observation: Observation, fielded: Bool[Array, " entity"] | None) -> Observation:
+def only_fielded(observation: Observation, fielded: Bool[Array, " entity"] | None) -> Observation:
     """With every other entity as padding. Its rows are in the order of `own_row_first`."""
     if fielded is None:
         return observation

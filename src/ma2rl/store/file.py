@@ -25,7 +25,7 @@ BYTES_PER_WEIGHT = 4
 
 def save_policy(policy: Policy, path: Path, *, steps: int | None = None, **more: Any) -> None:
     """`steps` is how far the run that saves it has come."""
-    trained: dict[str, Any] = {"reward": policy.reward, "team": policy.side, "steps": steps}
+    trained: dict[str, Any] = {"reward": policy.reward, "team": policy.trained_as, "steps": steps}
     if policy.kin:
         trained["kin_rewards"] = [each.reward for each in policy.kin]
     POLICY_FORMAT.write(path, _arrays(policy), blueprint_as_json(policy.blueprint) | trained | more)

@@ -38,8 +38,8 @@ class Policy:
     scaling: Scaling | None = dataclasses.field(repr=False)
     reward: RewardMode = dataclasses.field(default="mean", repr=False)
     """As it trained, and so as it is scored."""
-    side: str = dataclasses.field(default="", repr=False)
-    """The `--team` that it trained as."""
+    trained_as: str = dataclasses.field(default="", repr=False)
+    """The `--team` of its run."""
     kin: tuple["Policy", ...] = dataclasses.field(default=(), repr=False)
     """For its further families, if it trained on several."""
 
@@ -131,7 +131,7 @@ class Policy:
         def make_player(layout: Layout, size: Size) -> Actor:
             return self.fitted_to("This environment", layout, size).actor(sample=sample)
 
-        side = self.side if agents is None else agents
+        side = self.trained_as if agents is None else agents
         return Team(translator(env, side, rows=not self.layout.flat), make_player)
 
     def save(self, path: str | os.PathLike[str]) -> Path:

@@ -37,7 +37,7 @@ def record(
 ) -> None:
     """The episodes that scoring would play. Those that `out` already holds are not played again."""
     policy = loaded(source)
-    team = run.team or getattr(policy, "side", "")
+    team = run.team or getattr(policy, "trained_as", "")
     matches = make_matches(policy, tasks, sample=sample, run=run, open_task=open_task)
     for task, (env, *_) in zip(tasks, matches, strict=True):
         if env.layout != matches[0].env.layout:

@@ -55,7 +55,7 @@ def make_matches(
         name = policy.removeprefix(SCRIPT_PREFIX)
         envs = _opened(tasks, run, open_task)
         return [Match(env, find_script(name, env.layout), env.adaptation.reward) for env in envs]
-    envs = _opened(tasks, replace(run, team=run.team or policy.side), open_task, policy)
+    envs = _opened(tasks, replace(run, team=run.team or policy.trained_as), open_task, policy)
     matches = []
     for task, env in zip(tasks, envs, strict=True):
         own = policy.fitted_to(task, env.layout, env.size)

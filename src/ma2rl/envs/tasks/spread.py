@@ -23,7 +23,7 @@ from ma2rl.envs.base import (
     check_time_limit,
     own_row_first,
 )
-from ma2rl.envs.ranges import COUNT, Count, among
+from ma2rl.envs.ranges import COUNT, Count, only_fielded
 
 TIME_LIMIT = 25
 TIME_STEP = 0.1
@@ -124,7 +124,7 @@ class Spread(Env[SpreadState]):
         if self.blackout:
             visible &= state.time % (GLIMPSE + self.blackout) < GLIMPSE
         seen = Observation.of_team(entities, visible | own, np.ones(self.layout.own_options, bool))
-        return among(seen, None if state.fielded is None else jnp.tile(state.fielded, 2))
+        return only_fielded(seen, None if state.fielded is None else jnp.tile(state.fielded, 2))
 
     def step(
         self, key: PRNGKeyArray, state: SpreadState, actions: Array

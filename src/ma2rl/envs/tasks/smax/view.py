@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ma2rl.core.types import Geometry, Layout, Observation, Size
 from ma2rl.envs.base import own_row_first
-from ma2rl.envs.ranges import among
+from ma2rl.envs.ranges import only_fielded
 from ma2rl.envs.tasks.smax import rules, starts
 from ma2rl.envs.tasks.smax.line_ups import UNITS
 
@@ -90,4 +90,4 @@ class Viewpoint:
             alive=alive,
             target_rows=np.arange(agents, rows),
         )
-        return among(seen, fielded)
+        return only_fielded(seen, fielded)
