@@ -49,10 +49,10 @@ data-marine-hard: .venv/dev.stamp
 data-forgetting: .venv/dev.stamp
 	$(RECORD) pretrained:smax --tasks smax:5m_vs_6m --episodes 500 --seed 11 --sample --out runs/data/old-task
 
-LINE_UPS := 4m_vs_5m 6m_vs_7m 9m_vs_11m 5s_vs_6s 8s_vs_9s 4z_vs_5z 9z_vs_10z 4h_vs_5h 10h_vs_11h \
-	3s3z_vs_4s3z 2s6z_vs_2s7z 5m2s2h_vs_6m2s2h
 data-line-ups: .venv/dev.stamp
-	$(RECORD) pretrained:smax --tasks $(LINE_UPS:%=smax:%) --episodes 400 --seed 11 --sample --out runs/data/line-ups
+	$(RECORD) pretrained:smax --tasks smax:4m_vs_5m smax:6m_vs_7m smax:9m_vs_11m smax:5s_vs_6s smax:8s_vs_9s \
+		smax:4z_vs_5z smax:9z_vs_10z smax:4h_vs_5h smax:10h_vs_11h smax:3s3z_vs_4s3z smax:2s6z_vs_2s7z \
+		smax:5m2s2h_vs_6m2s2h --episodes 400 --seed 11 --sample --out runs/data/line-ups
 
 .venv/created.stamp:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

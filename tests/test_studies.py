@@ -34,7 +34,7 @@ def names(tasks):
 @pytest.mark.parametrize("study", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_study_names_only_settings_and_tasks_that_exist(study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    makefile = (STUDIES.parent / "Makefile").read_text()
+    makefile = (STUDIES.parent / "Makefile").read_text().replace("\\\n", "")
     for folder in set(re.findall(r"runs/data/[\w-]+", study.read_text())):
         task = re.findall(rf"--tasks (\S+).* --out {folder}$", makefile, re.MULTILINE)[0]
         layout = make_env(task).layout
