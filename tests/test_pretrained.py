@@ -35,6 +35,7 @@ def test_a_policy_is_small_and_has_its_studys_architecture(name):
         ("smax", "e32a769c1656"),
         ("lbf", "fd6b7b47a8ea"),
         ("spread-2", "12b2ba6f6e97"),
+        ("smax-2", "cb062f451c87"),
     ],
 )
 def test_a_name_keeps_its_weights(name, digest):
@@ -58,9 +59,17 @@ def test_spread_2_beats_the_script_in_the_dark_on_a_size_that_it_never_saw():
     assert dark.return_mean > greedy.return_mean  # Though the script sees everything.
 
 
-def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw():
-    (score,) = ma2rl.evaluate("pretrained:smax", ["smax:7m_vs_8m"], episodes=32)
+@pytest.mark.parametrize("name", ["smax", "smax-2"])
+def test_smax_wins_outnumbered_on_a_line_up_that_it_never_saw(name):
+    (score,) = ma2rl.evaluate(f"pretrained:{name}", ["smax:7m_vs_8m"], episodes=32)
     assert score.win_rate > 0.8
+
+
+def test_smax_2_wins_from_random_starts_at_a_size_that_it_never_saw():
+    seen = {Task.parse(task).name for run in study("smax-2") for task in run.settings.run.tasks}
+    assert not seen & {f"smacv2_{size}_units" for size in (5, 8, 10, 15, 20)}
+    (score,) = ma2rl.evaluate("pretrained:smax-2", ["smax:smacv2_5_units"], episodes=64)
+    assert score.win_rate > 0.65
 
 
 def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out():
@@ -68,7 +77,7 @@ def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out():
         return tuple(tuple(sorted(side)) for side in LineUp.parse(name).types)
 
     card = (ROOT / "docs" / "pretrained.md").read_text(encoding="utf-8")
-    held_out = re.findall(r"`(\w+)`", card.split("### Held-out")[1].split("###")[0])
+    held_out = re.findall(r"`(\d\w+)`", card.split("### Held-out")[1].split("###")[0])
     seen = {Task.parse(task).name for run in study("smax") for task in run.settings.run.eval_tasks}
     assert len(held_out) >= 14
     assert not set(map(units, held_out)) & set(map(units, seen))
