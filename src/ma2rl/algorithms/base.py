@@ -10,12 +10,13 @@ from typing import Any
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.algorithms.settings import LayerSettings
 from ma2rl.core.errors import InputError, unknown
-from ma2rl.core.fields import Field, fields_of
+from ma2rl.core.fields import Field, fields_of, instance
 from ma2rl.core.network import ActorCritic
-from ma2rl.core.settings import FIELDS
+from ma2rl.core.settings import FIELDS, LearnSettings
+from ma2rl.core.spaces import Space
 from ma2rl.core.types import Layout, Size
 from ma2rl.nn import Rng
-from ma2rl.objectives.base import Objective
+from ma2rl.objectives.base import Objective, Recipe
 from ma2rl.objectives.ppo import PPO
 
 Presets = Mapping[str, Mapping[str, Any]]
@@ -85,3 +86,12 @@ class Algorithm:
     def fields(self) -> dict[str, Field]:
         """The settings that it reads, besides those of every run."""
         return fields_of(self.settings) | fields_of(self.objective)
+
+
+def recipe_of(
+    algorithm: Algorithm, learn: LearnSettings, own: Mapping[str, Any], space: Space | None
+) -> Recipe:
+    """`own` holds the settings of the algorithm and of its objective."""
+    model, objective = instance(algorithm.settings, own), instance(algorithm.objective, own)
+    weights, steps = algorithm.loss_weights(model), algorithm.loss_steps(model)
+    return Recipe(learn, objective, space, weights, steps)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ma2rl.algorithms import find_algorithm
-from ma2rl.algorithms.base import Algorithm
+from ma2rl.algorithms.base import Algorithm, recipe_of
 from ma2rl.algorithms.stock import Stock, map_weights
 from ma2rl.backend.keys import Stream, as_key, key_data
 from ma2rl.backend.placement import ENV_AXIS
@@ -20,7 +20,7 @@ from ma2rl.checks.skirmish import LAYOUT, SIZE, Skirmish
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.trees import host_zeros, over, take
 from ma2rl.core.types import CLOCK_DIALS, Observation, Rollout, Size
-from ma2rl.objectives.base import Metrics, Recipe, Seen
+from ma2rl.objectives.base import Metrics, Seen
 from ma2rl.objectives.groups import Group, pad
 from ma2rl.objectives.unroll import unroll
 from ma2rl.objectives.update import initial_carry, initial_learner, to_chunks, update
@@ -111,7 +111,7 @@ class Subject:
         group = Group((0,), self.padded_size)
         # So tight a clip makes `clip_fraction` count every ratio that is not 1.
         own = {**self.settings.own, "clip": 1e-3}
-        recipe = Recipe.of(self.algorithm, self.settings.learn, own, space=None)
+        recipe = recipe_of(self.algorithm, self.settings.learn, own, space=None)
 
         def run(networks: ActorCritic, rollout: Rollout) -> tuple[ActorCritic, Metrics]:
             learner = initial_learner(networks, None, [group], recipe.settings)

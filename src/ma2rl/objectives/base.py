@@ -3,13 +3,12 @@
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ma2rl.core.fields import instance
 from ma2rl.core.network import ActorCritic, Memory
 from ma2rl.core.settings import LearnSettings, RewardMode
 from ma2rl.core.spaces import Space
@@ -17,9 +16,6 @@ from ma2rl.core.types import Decision, Hindsight, Observation, View
 from ma2rl.nn import Scaling, scaled
 from ma2rl.objectives.clock import showing
 from ma2rl.objectives.groups import Group
-
-if TYPE_CHECKING:
-    from ma2rl.algorithms.base import Algorithm
 
 Metrics = dict[str, Array]
 Values = Float[Array, "*batch learner"]
@@ -134,16 +130,6 @@ class Recipe:
     """Of the networks' further losses. One that is not named weighs 1."""
     loss_steps: int | None = None
     """How many steps of each chunk get those losses. None for all."""
-
-    @staticmethod
-    def of(
-        algorithm: "Algorithm", learn: LearnSettings, own: Mapping[str, Any], space: Space | None
-    ) -> "Recipe":
-        """`own` holds the settings of the algorithm and of its objective."""
-        model, objective = instance(algorithm.settings, own), instance(algorithm.objective, own)
-        return Recipe(
-            learn, objective, space, algorithm.loss_weights(model), algorithm.loss_steps(model)
-        )
 
     @property
     def reward(self) -> RewardMode:

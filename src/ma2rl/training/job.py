@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
+from ma2rl.algorithms.base import recipe_of
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.errors import InputError
@@ -89,7 +90,7 @@ class FamilyJob:
             replace(self.settings.learn, reward=self.reward),
             self.blueprint.layout.action_space,
         )
-        return Recipe.of(self.blueprint.algorithm, learn, self.settings.own, space)
+        return recipe_of(self.blueprint.algorithm, learn, self.settings.own, space)
 
     def against_itself(self, make_env: EnvMaker) -> "FamilyJob":
         stand_in = Policy(self.blueprint, self.shapes, self.blueprint.scaling())
