@@ -72,13 +72,15 @@ def test_smax_2_wins_from_random_starts_at_a_size_that_it_never_saw():
     assert score.win_rate > 0.65
 
 
-def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out():
+@pytest.mark.parametrize("policy", ["smax", "smax-2"])
+def test_smax_never_trained_on_a_line_up_that_its_card_calls_held_out(policy):
     def units(name):
-        return tuple(tuple(sorted(side)) for side in LineUp.parse(name).types)
+        line_up = LineUp.parse(name)  # A redrawn one's types are placeholders.
+        return line_up.redrawn, *(tuple(sorted(side)) for side in line_up.types)
 
     card = (ROOT / "docs" / "pretrained.md").read_text(encoding="utf-8")
     held_out = re.findall(r"`(\d\w+)`", card.split("### Held-out")[1].split("###")[0])
-    seen = {Task.parse(task).name for run in study("smax") for task in run.settings.run.eval_tasks}
+    seen = {Task.parse(task).name for run in study(policy) for task in run.settings.run.eval_tasks}
     assert len(held_out) >= 14
     assert not set(map(units, held_out)) & set(map(units, seen))
 
