@@ -61,6 +61,7 @@ def empty_folder(tmp_path_factory, monkeypatch):
         ("train --tasks spread:3 --eval-tasks spred:4", "Did you mean 'spread'"),
         ("train --tasks spread:3 --algo ma2lr", "Did you mean 'ma2rl'"),
         ("train --tasks spread:3 --preset papr", "Did you mean 'paper'"),
+        ("train --tasks spread:3 --lr 1e-3", "Did you mean '--learning-rate'"),
         ("train --tasks spread:3 --stepz 5", "'--stepz'. Did you mean '--steps'"),
         ("train --tasks spread:3 --stepz 5 --out run", "'stepz'. Did you mean 'steps'"),
         ("train --tasks spread:3 --width 0 --out run", "width must be"),

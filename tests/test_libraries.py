@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import warnings
 
 import gymnasium
 import jax
@@ -16,7 +17,7 @@ from ma2rl.algorithms import find_algorithm
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import Task
 from ma2rl.envs import Catalogue, make_env
-from ma2rl.envs.adapters.games import CompiledGame
+from ma2rl.envs.adapters.games import CompiledGame, GameTranslator
 from ma2rl.envs.adapters.jax_marl import JaxMarl
 from ma2rl.envs.adapters.on_host import on_host
 from ma2rl.envs.adapters.sides import Sides
@@ -151,6 +152,16 @@ def test_nested_spaces_are_flattened_by_gymnasium_and_a_mask_is_read_from_the_in
     assert seen.action_mask.tolist() == [[True, False, True]]
 
 
+def test_a_team_warns_if_it_is_not_given_the_infos_that_may_hold_its_mask():
+    policy, env = ma2rl.train(Nested, steps=32, progress=False, in_process=True, **TINY), Nested()
+    observation, info = env.reset(seed=0)
+    with pytest.warns(UserWarning, match=r"act\(observations, infos\)"):
+        policy.team(env).act(observation)
+    team = policy.team(env, sample=True)
+    with warnings.catch_warnings(action="error"):
+        assert {team.act(observation, info) for _ in range(100)} == {0, 2}
+
+
 @pytest.mark.parametrize(
     "source, words",
     [
@@ -247,6 +258,14 @@ def test_hanabis_legal_moves_are_its_mask():
     ours, theirs = jax.jit(both)()
     np.testing.assert_array_equal(ours, [theirs[agent] for agent in game.agents])
     assert not ours.all()
+
+    observations, _ = jax.jit(game.reset)(key)
+    translator = GameTranslator("hanabi", JaxMarl(game), game.agents)
+    with pytest.warns(UserWarning, match="has action masks"):
+        translator.read(observations, None)
+    with warnings.catch_warnings(action="error"):
+        infos = {agent: {"action_mask": mask} for agent, mask in theirs.items()}
+        np.testing.assert_array_equal(translator.read(observations, infos).action_mask, ours)
 
 
 def test_a_flat_view_has_no_replay(tmp_path, capsys):

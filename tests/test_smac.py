@@ -380,7 +380,7 @@ def test_a_missing_package_comes_with_its_install_command(monkeypatch, task):
     package = task.partition(":")[0]
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(
-        InputError, match=rf"pip install \. git\+https://\S+/oxwhirl/{package}\.git"
+        InputError, match=rf"pip install -e \. git\+https://\S+/oxwhirl/{package}\.git"
     ):
         make_env(task)
 

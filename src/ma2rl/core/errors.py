@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -27,11 +28,16 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, pointing at the nearest one."""
     choices = list(known)
     message = f"Unknown {kind} {name!r}."
-    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
+    shortened = [choice for choice in choices if _initials(choice) == name.lstrip("-")]
+    if nearest := shortened or difflib.get_close_matches(name.lower(), choices, n=1):
         message += f" Did you mean {nearest[0]!r}?"
     if choices and not (nearest and len(choices) > 10):
         message += f" Choose from: {', '.join(choices)}."
     return InputError(message)
+
+
+def _initials(name: str) -> str:
+    return "".join(word[0] for word in re.findall("[a-z0-9]+", name))
 
 
 def import_extra(module: str, *, extra: str, needed_for: str) -> ModuleType:
@@ -41,5 +47,5 @@ def import_extra(module: str, *, extra: str, needed_for: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise InputError(
             f"{needed_for} needs the '{extra}' extra ({error}). "
-            f"In a clone of ma2rl, run: pip install '.[{extra}]'"
+            f"In a clone of ma2rl, run: pip install -e '.[{extra}]'"
         ) from error

@@ -59,7 +59,10 @@ def train(
     for folder, own in runs.items():
         folder.check_accepts(own)
     for folder in [folder for folder in runs if folder.is_finished(settings)]:
-        watcher.note(f"{folder.path} is already finished. Raise --steps to extend it.")
+        watcher.note(
+            f"{folder.path} is already finished. Raise --steps to extend it. "
+            "If you have edited the task's code, train afresh with another --out."
+        )
         del runs[folder]
     if not runs:
         return

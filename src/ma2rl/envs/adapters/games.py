@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
 from ma2rl.envs.base import Adaptation, Env
+
+NO_MASKS = (
+    "This game has action masks, and act was given none, so it may choose illegal actions. "
+    'Call it as act(observations, {agent: {"action_mask": mask}}).'
+)
 
 
 class Answer(NamedTuple):
@@ -81,10 +87,11 @@ class GameSide:
 
         def first() -> Any:
             answer = game.reset(jax.random.key(0))[1]
-            return [game.encoded(a, answer.observations[a]) for a in agents], answer.state
+            return [game.encoded(a, answer.observations[a]) for a in agents], answer
 
         with blaming(task, "as JAX traced it", InputError):
-            observations, state = jax.eval_shape(first)
+            observations, answer = jax.eval_shape(first)
+        state, self.has_masks = answer.state, bool(answer.masks)
         parts = {
             agent: tuple((name, leaf.size) for name, leaf in by_name(own).items())
             for agent, own in zip(agents, observations, strict=True)
@@ -206,7 +213,10 @@ class GameTranslator(Translator):
 
     def read(self, observations: Any, infos: Any) -> Observation:
         with blaming("The team", "to read its observations", InputError):
-            seen: Observation = self._observation(self._game.read_observations(observations, infos))
+            answer = self._game.read_observations(observations, infos)
+            seen: Observation = self._observation(answer)
+        if self._side.has_masks and not answer.masks:
+            warnings.warn(NO_MASKS, stacklevel=3)
         return jax.tree.map(np.asarray, seen)
 
     def write(self, codes: np.ndarray) -> Any:

@@ -1,5 +1,6 @@
 """Between a team's arrays and a host environment's own dicts or tuples, a step at a time."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,11 @@ from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper
 from ma2rl.envs.adapters.petting_zoo import open_reader
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader
 from ma2rl.envs.adapters.team import Translator
+
+NO_INFOS = (
+    "act was given no infos, so it cannot obey an action mask that is in them. "
+    "Call it as act(observations, infos)."
+)
 
 
 class HostTranslator(Translator):
@@ -42,6 +48,8 @@ class HostTranslator(Translator):
             self._reader = open_reader(self._task, self._env, observations, with_state=False)
             self._reader.begin_episode()
             self.layout, self.size = self._reader.shapes.layout, self._reader.shapes.size
+            if infos is None and self.layout.own_options and not _hold_masks(observations):
+                warnings.warn(NO_INFOS, stacklevel=3)
         self._acting = self._reader.assign_slots(agents)
         seen = self._reader.read(self._acting, observations, infos or {})
         if breaches := self._reader.breaches:
@@ -83,11 +91,17 @@ class GymnasiumTranslator(HostTranslator):
         self._whole = whole
 
     def read(self, observations: Any, infos: Any) -> Observation:
-        return super().read(*self._whole.named(observations, infos))
+        observations, by_agent = self._whole.named(observations, infos)
+        unknown = infos is None and not _hold_masks(by_agent)
+        return super().read(observations, None if unknown else by_agent)
 
     def write(self, codes: np.ndarray) -> Any:
         actions = super().write(codes)
         return self._whole.joined(actions) if len(actions) == len(self._whole.agents) else actions
+
+
+def _hold_masks(given: ByAgent) -> bool:
+    return any(isinstance(each, Mapping) and "action_mask" in each for each in given.values())
 
 
 def _are_tables(observations: ByAgent) -> bool:

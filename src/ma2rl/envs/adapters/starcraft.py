@@ -237,7 +237,7 @@ def import_benchmark(package: str) -> ModuleType:
         raise InputError(
             f"{package} tasks need oxwhirl's {package} package. {cause}. Its protobuf conflicts "
             "with the jaxmarl extra's, so make a new virtual environment and, in a clone of ma2rl, "
-            f"run: pip install . git+https://github.com/oxwhirl/{package}.git "
+            f"run: pip install -e . git+https://github.com/oxwhirl/{package}.git "
             "(see docs/starcraft.md)"
         ) from error
 
