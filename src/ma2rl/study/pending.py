@@ -10,7 +10,7 @@ from ma2rl.core.toml import located
 from ma2rl.envs import AnyEnv
 from ma2rl.store import POLICY_FILE, Blueprint, Policy, load_policy
 from ma2rl.study.plan import PLAN_FILE, PlannedRun, read_plan
-from ma2rl.training.config import CONFIG_FILE, METRICS_FILE, with_run
+from ma2rl.training.config import holds_run, with_run
 from ma2rl.training.folder import RunFolder
 from ma2rl.training.job import Job
 from ma2rl.training.opponents import env_maker
@@ -29,11 +29,11 @@ class PendingRun:
 
 def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -> list[PendingRun]:
     """The unfinished runs. Changes nothing."""
-    top = RunFolder(out)
-    if top.holds(CONFIG_FILE) and top.holds(METRICS_FILE):
+    planned = RunFolder(out).holds(PLAN_FILE)
+    if holds_run(out):
         raise InputError(f"{out} holds a single run. Choose another --out for a study.")
     # Reading also refuses a file that is not ours to replace.
-    last_swept = {run.folder: run for run in read_plan(out)} if top.holds(PLAN_FILE) else {}
+    last_swept = {run.folder: run for run in read_plan(out)} if planned else {}
 
     by_folder = {run.folder: run for run in runs}
     unfinished = {}
