@@ -155,8 +155,9 @@ def test_nested_spaces_are_flattened_by_gymnasium_and_a_mask_is_read_from_the_in
 def test_a_team_warns_if_it_is_not_given_the_infos_that_may_hold_its_mask():
     policy, env = ma2rl.train(Nested, steps=32, progress=False, in_process=True, **TINY), Nested()
     observation, info = env.reset(seed=0)
-    with pytest.warns(UserWarning, match=r"act\(observations, infos\)"):
+    with pytest.warns(UserWarning, match=r"act\(observations, infos\)") as raised:
         policy.team(env).act(observation)
+    assert [warning.filename for warning in raised] == [__file__]
     team = policy.team(env, sample=True)
     with warnings.catch_warnings(action="error"):
         assert {team.act(observation, info) for _ in range(100)} == {0, 2}
@@ -261,11 +262,12 @@ def test_hanabis_legal_moves_are_its_mask():
 
     observations, _ = jax.jit(game.reset)(key)
     translator = GameTranslator("hanabi", JaxMarl(game), game.agents)
-    with pytest.warns(UserWarning, match="has action masks"):
-        translator.read(observations, None)
-    with warnings.catch_warnings(action="error"):
-        infos = {agent: {"action_mask": mask} for agent, mask in theirs.items()}
-        np.testing.assert_array_equal(translator.read(observations, infos).action_mask, ours)
+    for without in (None, {agent: {} for agent in game.agents}):
+        translator.read(observations, without)
+        assert translator.may_lack_masks
+    infos = {agent: {"action_mask": mask} for agent, mask in theirs.items()}
+    np.testing.assert_array_equal(translator.read(observations, infos).action_mask, ours)
+    assert not translator.may_lack_masks
 
 
 def test_a_flat_view_has_no_replay(tmp_path, capsys):

@@ -29,7 +29,7 @@ class PendingRun:
 
 def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -> list[PendingRun]:
     """The unfinished runs. Changes nothing."""
-    planned = RunFolder(out).holds(PLAN_FILE)
+    planned = RunFolder(out).holds(PLAN_FILE)  # First, as it refuses a path that cannot be used.
     if holds_run(out):
         raise InputError(f"{out} holds a single run. Choose another --out for a study.")
     # Reading also refuses a file that is not ours to replace.

@@ -2,7 +2,6 @@
 
 import abc
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,11 +22,6 @@ from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
 from ma2rl.envs.base import Adaptation, Env
-
-NO_MASKS = (
-    "This game has action masks, and act was given none, so it may choose illegal actions. "
-    'Call it as act(observations, {agent: {"action_mask": mask}}).'
-)
 
 
 class Answer(NamedTuple):
@@ -215,8 +209,7 @@ class GameTranslator(Translator):
         with blaming("The team", "to read its observations", InputError):
             answer = self._game.read_observations(observations, infos)
             seen: Observation = self._observation(answer)
-        if self._side.has_masks and not answer.masks:
-            warnings.warn(NO_MASKS, stacklevel=3)
+        self.may_lack_masks = self._side.has_masks and not answer.masks
         return jax.tree.map(np.asarray, seen)
 
     def write(self, codes: np.ndarray) -> Any:

@@ -1,6 +1,5 @@
 """Between a team's arrays and a host environment's own dicts or tuples, a step at a time."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +13,6 @@ from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper
 from ma2rl.envs.adapters.petting_zoo import open_reader
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader
 from ma2rl.envs.adapters.team import Translator
-
-NO_INFOS = (
-    "act was given no infos, so it cannot obey an action mask that is in them. "
-    "Call it as act(observations, infos)."
-)
 
 
 class HostTranslator(Translator):
@@ -48,8 +42,9 @@ class HostTranslator(Translator):
             self._reader = open_reader(self._task, self._env, observations, with_state=False)
             self._reader.begin_episode()
             self.layout, self.size = self._reader.shapes.layout, self._reader.shapes.size
-            if infos is None and self.layout.own_options and not _hold_masks(observations):
-                warnings.warn(NO_INFOS, stacklevel=3)
+        self.may_lack_masks = (
+            infos is None and bool(self.layout.own_options) and not _hold_masks(observations)
+        )
         self._acting = self._reader.assign_slots(agents)
         seen = self._reader.read(self._acting, observations, infos or {})
         if breaches := self._reader.breaches:

@@ -47,7 +47,8 @@ class JaxMarl(Game):
 
     def read_observations(self, observations: Any, infos: Any) -> Answer:
         infos = [(agent, (infos or {}).get(agent)) for agent in self.action_spaces]
-        masks = {a: info.get("action_mask") for a, info in infos if isinstance(info, Mapping)}
+        given = {a: info.get("action_mask") for a, info in infos if isinstance(info, Mapping)}
+        masks = {agent: mask for agent, mask in given.items() if mask is not None}
         return Answer({agent: observations[agent] for agent in self.action_spaces}, masks, {})
 
     def joined(self, actions: ByAgent) -> Any:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,20 @@ from ma2rl.core.types import Layout, Observation, Size
 PlayerFactory = Callable[[Layout, Size], Player]
 """Gives a player for these shapes, or refuses them."""
 
+NO_MASKS = (
+    "act was given no action masks, so it may choose an illegal action. Call it as "
+    "act(observations, infos), with the environment's infos or, for JaxMARL, "
+    '{agent: {"action_mask": mask}}.'
+)
+
 
 class Translator(abc.ABC):
     """Its layout and size are known once it has read an observation."""
 
     layout: Layout
     size: Size
+    may_lack_masks = False
+    """Of what was last read."""
 
     def begin_episode(self) -> None:
         return
@@ -76,6 +85,8 @@ class Team:
         """
         translator = self._translator
         seen: Any = translator.read(observations, infos)
+        if translator.may_lack_masks:
+            warnings.warn(NO_MASKS, stacklevel=2)
         if self._player is None:
             self._player = jax.device_put(self._make_player(translator.layout, translator.size))
         if not np.isfinite(seen.entities[seen.visible]).all():
