@@ -11,6 +11,9 @@ from ma2rl.core.own_code import STORING_VARIABLE
 from ma2rl.envs import families, make_env
 from ma2rl.store import Blueprint, Policy, save_policy
 
+# Most tests spend their time compiling, and this halves it. See `helpers.optimised`.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # Two devices on any machine, so that the sharded path is always tested.
 jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()

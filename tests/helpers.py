@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -31,6 +32,15 @@ def flags(**settings):
 
 
 TINY_FLAGS = flags(**TINY)
+
+
+@contextlib.contextmanager
+def optimised():
+    """Compiles as a user's run does. It decorates whatever trains long enough to learn."""
+    jax.devices()  # XLA reads its flags once.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("XLA_FLAGS")
+        yield
 
 
 def reference(name):

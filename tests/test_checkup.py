@@ -4,7 +4,7 @@ import checkup_tasks
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, command, flags
+from helpers import TINY, command, flags, optimised
 
 import ma2rl
 from ma2rl.training import loop
@@ -17,6 +17,7 @@ SIZES = {"devices": 1, "in_process": True, "progress": False}
     ("name", "steps", "chance"),
     [("follow", "150k", -14), ("huge-units", "60k", 2e11 - 140e6), ("hurry", "60k", -37)],
 )
+@optimised()
 def test_the_defaults_end_near_the_best_return(name, steps, chance, recwarn):
     task = checkup_tasks.TASKS[name]
     (score,) = ma2rl.evaluate(ma2rl.train(task, steps=steps, **SIZES), task, in_process=True)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from helpers import TINY, assert_trees_close, command, metrics, weights
+from helpers import TINY, assert_trees_close, command, metrics, optimised, weights
 from playing import HERE, evaluator
 
 import ma2rl
@@ -126,6 +126,7 @@ def test_stepping_through_episodes_matches_their_scores():
     assert len(set(returns)) > 2
 
 
+@optimised()
 def test_default_settings_learn_to_pick_and_keep_it_on_a_larger_team(tmp_path):
     policy = ma2rl.train(zoo.Pick, steps="60k", in_process=True)
     moved = shutil.copy(zoo.__file__, tmp_path / "renamed.py")
@@ -135,6 +136,7 @@ def test_default_settings_learn_to_pick_and_keep_it_on_a_larger_team(tmp_path):
     assert large.win_rate >= 0.95
 
 
+@optimised()
 def test_the_warehouse_example_learns_and_plays_a_larger_team(capsys, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     warehouse = pytest.importorskip("warehouse")

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import toys
-from helpers import TINY, assert_trees_close, command, metrics, train, weights
+from helpers import TINY, assert_trees_close, command, metrics, optimised, train, weights
 from reports import read_csv, scores, write_metrics, write_run
 
 import ma2rl
@@ -46,6 +46,7 @@ def wins(policy):
         return ma2rl.evaluate(policy, "toy:recall,agents=4", 64)[0].win_rate
 
 
+@optimised()
 def test_plain_imitation_copies_a_poor_teacher_and_weighting_beats_it(poor, tmp_path):
     plain = train(tmp_path / "plain", data=poor, steps=120 * UPDATE, **HOW)
     assert wins(plain) == 0
@@ -85,6 +86,7 @@ def test_a_run_on_data_resumes_exactly_unless_the_data_has_changed(poor, tmp_pat
     assert ma2rl.train(out=tmp_path / "whole", **how).layout == toys.LAYOUT
 
 
+@optimised()
 def test_beside_a_simulator_its_weight_decides_between_teacher_and_reward(poor, tmp_path):
     how = HOW | {"tasks": "toy:recall", "data": poor, "steps": 200 * UPDATE, "devices": 2}
     assert wins(train(tmp_path / "taught", imitation_weight=100, **how)) == 0
@@ -95,6 +97,7 @@ def test_beside_a_simulator_its_weight_decides_between_teacher_and_reward(poor, 
     assert {"policy_loss", "imitation_loss", "data"} <= last.keys()
 
 
+@optimised()
 def test_a_script_is_imitated_on_another_size_and_the_critic_and_tracks_learn(tmp_path):
     data = ma2rl.record("scripted:nearest", "spread:2", 100, out=tmp_path / "data")
     how = TINY | {"envs": 16, "epochs": 2, "learning_rate": 0.01}
@@ -110,6 +113,7 @@ def test_a_script_is_imitated_on_another_size_and_the_critic_and_tracks_learn(tm
     assert resolve({"data": [data]}).learn.gamma == resolve({"tasks": "spread:2"}).learn.gamma
 
 
+@optimised()
 def test_maskma_learns_from_the_true_rows_and_plays_from_its_sight(tmp_path):
     last = []
     for name, task in enumerate(("spread:2", "spread:2,flicker=1")):

@@ -119,7 +119,10 @@ def test_each_rewrite_takes_place_unless_switched_off(operation, monkeypatch):
 @on_a_cpu
 @pytest.mark.parametrize(("switch", "expected"), [("1", runtime.CPU_COMPILER_OPTIONS), ("0", {})])
 def test_xla_takes_every_compiler_option_unless_switched_off(switch, expected, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     runtime._compiler_options()  # Found out once, with the real `jax.jit`
     monkeypatch.setenv("MA2RL_CPU_REWRITES", switch)
     monkeypatch.setattr(jax, "jit", lambda function, compiler_options: compiler_options)
     assert jit(jnp.sin) == expected
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=2")
+    assert set(jit(jnp.sin)) == set(expected) - {"xla_backend_optimization_level"}

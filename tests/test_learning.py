@@ -7,7 +7,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, assert_trees_close, command, flags, metrics, python, train, weights
+from helpers import (
+    TINY,
+    assert_trees_close,
+    command,
+    flags,
+    metrics,
+    optimised,
+    python,
+    train,
+    weights,
+)
 from safetensors.numpy import load_file
 
 import ma2rl
@@ -32,6 +42,7 @@ def short_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+@optimised()
 def default_run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("default"), tasks="spread:2", steps="80k")
 

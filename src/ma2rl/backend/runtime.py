@@ -63,10 +63,10 @@ def rewrites_wanted() -> bool:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` with the compiler options that suit small networks on this backend."""
-    return jax.jit(
-        function, compiler_options=_compiler_options() if rewrites_wanted() else {}, **options
-    )
+    """`jax.jit` with compiler options that suit small networks, unless the host has chosen."""
+    ours, chosen = _compiler_options() if rewrites_wanted() else {}, os.environ.get("XLA_FLAGS", "")
+    left_to_us = {name: value for name, value in ours.items() if name not in chosen}
+    return jax.jit(function, compiler_options=left_to_us, **options)
 
 
 @functools.cache
