@@ -69,7 +69,9 @@ def test_agents_leave_and_join(rollout):
     assert (alive == by_time([[1, 1, 0], [1, 1, 1], [0, 1, 1]])).all()
     mean_action = (rollout.decision.action * alive).sum(-1) / alive.sum(-1)
     assert (rollout.outcome.reward == rollout.decision.action * alive).all()
-    np.testing.assert_allclose(rollout.outcome.team_reward(alive, "mean"), mean_action, 1e-6)
+    np.testing.assert_allclose(
+        rollout.outcome.team_reward(rollout.observation.members, "mean"), mean_action, 1e-6
+    )
 
 
 def test_rows_are_padded_and_padding_is_no_target(rollout):

@@ -6,11 +6,6 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-PAID_TO_LOSE = (
-    "rewards differ by agent, and agents leave. The team's mean then rises when a poor earner "
-    "leaves, so it is paid to lose members. Train with --reward sum or --reward own."
-)
-
 
 class InputError(ValueError):
     """A mistake in a task, setting, array or file. The command exits with status 2."""

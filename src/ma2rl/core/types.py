@@ -179,6 +179,11 @@ class Observation(eqx.Module):
             alive=jnp.broadcast_to(jnp.asarray(alive, bool), (agents,)),
         )
 
+    @property
+    def members(self) -> Bool[Array, "*batch agent"]:
+        """The team, whether alive or not. The other agents are padding."""
+        return self.present[..., 0]
+
     def masked(self) -> View:
         """Eq. 1: what the actor gets. Every row that the agent cannot see is zero."""
         return self._keeping(self.visible & self.present)
@@ -245,12 +250,12 @@ class Outcome(eqx.Module):
         highest = self.reward.max(-1, keepdims=True, where=acted, initial=-math.inf)
         return (acted & (self.reward < highest)).any(-1)
 
-    def team_reward(self, acted: Flags, mode: str) -> Float[Array, "*batch"]:
-        """What a return adds up: the mean over the agents that acted, or else their sum."""
+    def team_reward(self, members: Flags, mode: str) -> Float[Array, "*batch"]:
+        """What a return adds up. A mean over the living would pay a team to lose poor earners."""
         if not self.by_agent:
             return self.reward
-        total = self.reward.sum(-1, where=acted)
-        return total / acted.sum(-1).clip(1) if mode == "mean" else total
+        total = self.reward.sum(-1)
+        return total / members.sum(-1).clip(1) if mode == "mean" else total
 
 
 class Decision(eqx.Module):

@@ -79,12 +79,12 @@ def stack_group(
     """
 
     def rewarded(rollout: Rollout) -> Rollout:
-        outcome, alive = rollout.outcome, rollout.observation.alive
+        outcome, seen = rollout.outcome, rollout.observation
         if reward == "own":
-            spare = [(0, 0), (0, 0), (0, group.size.agents - alive.shape[-1])]
-            rewards = jnp.pad(jnp.where(alive, outcome.reward, 0.0), spare)
+            spare = [(0, 0), (0, 0), (0, group.size.agents - seen.alive.shape[-1])]
+            rewards = jnp.pad(outcome.reward, spare)
         else:
-            rewards = outcome.team_reward(alive, reward)[..., None]
+            rewards = outcome.team_reward(seen.members, reward)[..., None]
         return replace(rollout, outcome=replace(outcome, reward=rewards))
 
     padded = [pad(rewarded(rollouts[task]), group.size, actor) for task in group.tasks]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ma2rl.core.network import Memory
 from ma2rl.core.trees import zero_where
@@ -62,6 +62,22 @@ def generalised_advantages(
         return advantage, advantage
 
     return jax.lax.scan(step, jnp.zeros_like(errors[0]), (errors, outcome.done), reverse=True)[1]
+
+
+def credit_last_action(
+    rewards: Float[Array, "time *batch agent"],
+    alive: Bool[Array, "time *batch agent"],
+    done: Bool[Array, "time *batch"],
+    gamma: float,
+) -> Float[Array, "time *batch agent"]:
+    """Move what an agent is paid while it does not act to its last action, discounted."""
+
+    def step(owed: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        reward, alive, done = inputs
+        due = reward + gamma * jnp.where(done[..., None], 0.0, owed)
+        return jnp.where(alive, 0.0, due), jnp.where(alive, due, 0.0)
+
+    return jax.lax.scan(step, jnp.zeros_like(rewards[0]), (rewards, alive, done), reverse=True)[1]
 
 
 class Tally(eqx.Module):

@@ -22,6 +22,7 @@ from ma2rl.objectives.normaliser import ByStep, ByTask, Normaliser, over_spread,
 from ma2rl.objectives.returns import (
     Dials,
     Tally,
+    credit_last_action,
     estimate_values,
     generalised_advantages,
     tally_episodes,
@@ -96,7 +97,7 @@ def review(
     memory, (memories, outputs, successor_outputs) = estimate_values(
         valuer, carry.critic_memory, replace(rollout, outcome=given), dials
     )
-    outcome, weight = _by_learner(given, rollout, by_agent=recipe.by_agent)
+    outcome, weight = _by_learner(given, rollout, settings.gamma, by_agent=recipe.by_agent)
     levels, size = history.levels, carry.size
     if levels is not None and size is not None:
         size, sizes = starting_sizes(size, rollout.observation.present, steps == 0)
@@ -160,7 +161,9 @@ def _uneventful(rewards: ByStep, ended_early: Bool[Array, "time env task"]) -> B
     return (highest == lowest) & ((highest == 0) | ~ended)
 
 
-def _by_learner(outcome: Outcome, rollout: Rollout, *, by_agent: bool) -> tuple[Outcome, ByStep]:
+def _by_learner(
+    outcome: Outcome, rollout: Rollout, gamma: float, *, by_agent: bool
+) -> tuple[Outcome, ByStep]:
     """With each learner's weight. An agent's own return ends when it leaves."""
     terminated, truncated, won = (
         flag[..., None] for flag in (outcome.terminated, outcome.truncated, outcome.won)
@@ -168,8 +171,9 @@ def _by_learner(outcome: Outcome, rollout: Rollout, *, by_agent: bool) -> tuple[
     if not by_agent:
         return Outcome(outcome.reward, terminated, truncated, won), jnp.ones_like(outcome.reward)
     terminated |= ~rollout.successor.alive
-    weight = agent_weights(rollout.observation.alive)
-    return Outcome(outcome.reward, terminated, truncated, won), weight
+    alive = rollout.observation.alive
+    reward = credit_last_action(outcome.reward, alive, outcome.done, gamma)
+    return Outcome(reward, terminated, truncated, won), agent_weights(alive)
 
 
 def _centred(

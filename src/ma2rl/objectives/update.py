@@ -55,10 +55,6 @@ class Report(eqx.Module):
     """Above zero if a living agent had no legal action."""
     misread: Float[Array, ""]
     """Above zero if the scaling lost a value."""
-    uneven: Float[Array, ""]
-    """Above zero if agents' rewards differed in a step."""
-    leaving: Float[Array, ""]
-    """Above zero if an agent left an episode that went on."""
 
 
 def optimiser(settings: LearnSettings) -> optax.GradientTransformation:
@@ -255,10 +251,7 @@ def _statistics(actor: Network, rollouts: Sequence[Rollout]) -> Metrics:
 
 def _signs(recipe: Recipe, scaling: Scaling | None, rollout: Rollout) -> tuple[Any, ...]:
     """Of trouble, in the order of `Report`."""
-    seen, outcome = rollout.observation, rollout.outcome
+    seen = rollout.observation
     stuck = (seen.alive & ~can_act(recipe.space, seen.action_mask)).any()
     misread = scaling is not None and scaling.misreads(seen.unmasked())
-    if not outcome.by_agent:
-        return stuck, misread, False, False
-    leaving = seen.alive & ~rollout.successor.alive & ~outcome.done[..., None]
-    return stuck, misread, outcome.uneven(seen.alive).any(), leaving.any()
+    return stuck, misread

@@ -34,7 +34,7 @@ class Results(NamedTuple):
     """Steps of several episodes, in NumPy arrays under one axis."""
 
     episode: Int[np.ndarray, " step"]
-    alive: Bool[np.ndarray, "step agent"]
+    members: Bool[np.ndarray, "step agent"]
     outcome: Outcome
 
 

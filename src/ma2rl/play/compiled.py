@@ -223,7 +223,7 @@ def _stretch(env: Env[Any], player: Player, state: Underway, length: int) -> tup
 
 def _outcomes(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Any]:
     state, steps = _stretch(env, player, state, STRETCH)
-    return state, steps.kept.outcome.done, (steps.kept.observation.alive, steps.kept.outcome)
+    return state, steps.kept.outcome.done, (steps.kept.observation.members, steps.kept.outcome)
 
 
 def _experience(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Rollout]:

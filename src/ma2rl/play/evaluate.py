@@ -63,8 +63,8 @@ def play_episodes(
 ) -> Episodes:
     returns, wins, endings = np.zeros(episodes), np.zeros(episodes, bool), []
     first: dict[int, list[float]] = collections.defaultdict(list)
-    for episode, alive, outcome in source.results(player, episodes, seed):
-        rewards = outcome.team_reward(alive, reward)
+    for episode, members, outcome in source.results(player, episodes, seed):
+        rewards = outcome.team_reward(members, reward)
         np.add.at(returns, episode, rewards)
         watched = episode < WATCHED_EPISODES
         for number, each in zip(episode[watched].tolist(), rewards[watched].tolist(), strict=True):

@@ -170,7 +170,7 @@ class HostedSource(Source):
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
         for episode, step in self._rounds(self._own_simulators(episodes), player, episodes, seed):
-            kept: Any = (episode, step.kept.observation.alive, step.kept.outcome)
+            kept: Any = (episode, step.kept.observation.members, step.kept.outcome)
             yield Results(*take(kept, episode < episodes))
 
     def experience(self, player: Player, episodes: range, seed: int) -> Generator[Kept, None, None]:

@@ -144,7 +144,7 @@ def record(
         sampled=sample,
         agent=agent,
         returns=np.cumsum(
-            [0, *trace.outcome.team_reward(observation.alive[:-1], reward)], dtype=float
+            [0, *trace.outcome.team_reward(observation.members[:-1], reward)], dtype=float
         ),
         ending=captions.ending(won, truncated=not trace.outcome.terminated[-1]),
         deaths=deaths + target_deaths(trace, kind, agent_in_row, health),

@@ -113,10 +113,7 @@ class SeedGroup:
         run, seeds = job.settings.run, [each.settings.run.seed for each in writers]
         self._trainer = Trainers(job, seeds, cleanup)
         self._evaluator = Evaluator(job.eval_envs, run, cleanup)
-        self._checks = [
-            (notices.RewardCheck(watcher, each.reward), notices.OppositionCheck(watcher, each))
-            for each in job.families.values()
-        ]
+        self._checks = [notices.OppositionCheck(watcher, each) for each in job.families.values()]
         self._total = math.ceil(run.steps / self._trainer.steps_per_update)
 
     def train(self, source: Policy | None, how_to_resume: str, callback: Callback | None) -> None:
@@ -189,13 +186,12 @@ class SeedGroup:
         began = time.perf_counter()
         state, results = self._trainer.advance(state, made, self._total)
         rate = self._trainer.steps_per_update / (time.perf_counter() - began)
-        for (report, outcomes), (rewards, opposition) in zip(results, self._checks, strict=True):
+        for (report, outcomes), opposition in zip(results, self._checks, strict=True):
             if report.stuck.any():
                 raise InputError(
                     "A living agent had no legal action. Every living agent needs one: "
                     "check the task's action mask."
                 )
-            rewards(report)
             self._check_finite(made + 1, returns=report.tally, **report.metrics)
             opposition(outcomes)
         return state, [

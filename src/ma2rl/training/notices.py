@@ -6,12 +6,9 @@ import jax
 import numpy as np
 
 from ma2rl.backend import runtime
-from ma2rl.core.errors import PAID_TO_LOSE
-from ma2rl.core.settings import RewardMode
 from ma2rl.core.types import Outcome
 from ma2rl.envs.adapters.sides import listed
 from ma2rl.envs.checker.opposition import opposition
-from ma2rl.objectives.update import Report
 from ma2rl.store import Policy
 from ma2rl.store.checkpoint import Position
 from ma2rl.training.callbacks import Watcher
@@ -64,21 +61,6 @@ def note_inexact_resume(watcher: Watcher, start: Position, trainer: Trainers, se
     else:
         return
     watcher.note(f"{reason}, so the run will not match an unbroken one bit for bit.")
-
-
-class RewardCheck:
-    """Warns once, when rewards have differed by agent and agents have left, in any updates."""
-
-    def __init__(self, watcher: Watcher, reward: RewardMode) -> None:
-        self._watcher, self._watching = watcher, reward == "mean"
-        self._uneven = self._leaving = False
-
-    def __call__(self, report: Report) -> None:
-        self._uneven |= bool(report.uneven.any())
-        self._leaving |= bool(report.leaving.any())
-        if self._watching and self._uneven and self._leaving:
-            self._watching = False
-            self._watcher.warn(f"In training, {PAID_TO_LOSE}")
 
 
 class OppositionCheck:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from ma2rl.core.digits import format_score, format_share
-from ma2rl.core.errors import PAID_TO_LOSE
 from ma2rl.envs.adapters.sides import listed
 from ma2rl.envs.checker.opposition import opposition
 from ma2rl.envs.checker.survey import EPISODE_STEPS, Survey
@@ -78,8 +77,6 @@ def advice(env: HostEnv, found: Survey) -> Iterator[str]:
             "actions on hidden rows are legal. The policy can only guess at such targets, so "
             "consider withholding them in action_mask."
         )
-    if found.uneven and found.leaving and env.adaptation.reward == "mean":
-        yield PAID_TO_LOSE
     if not found.seed_repeats:
         yield (
             "two episodes with one seed differ, so runs and scores will not repeat. "

@@ -42,7 +42,6 @@ class Survey:
     """Whether agents' rewards ever differed in a step."""
     rewards: list[Float[np.ndarray, "time agent"]] = field(default_factory=list)
     """By episode, where they may be opposed."""
-    leaving: bool = False
     seed_repeats: bool = True
     copies_agree: bool = True
     row_order: RowOrder = field(default_factory=RowOrder)
@@ -97,11 +96,10 @@ def survey(
                 for seen, outcome in play_randomly(simulator, episode_seed, EPISODE_STEPS):
                     if before is not None:
                         found.row_order.watch(before, seen)
-                        found.leaving |= bool((before.alive & ~seen.alive).any())
                     before = seen
                     found.count(seen)
                     found.steps += 1
-                    found.reward += float(outcome.team_reward(seen.alive, env.adaptation.reward))
+                    found.reward += float(outcome.team_reward(seen.members, env.adaptation.reward))
                     found.uneven |= outcome.by_agent and bool(outcome.uneven(seen.alive))
                 found.episodes += 1
                 found.unfinished += not outcome.done
