@@ -24,7 +24,7 @@ from ma2rl.play.compiled import collect, first_slot
 from ma2rl.store import Policy
 from ma2rl.training.config import resolve
 from ma2rl.training.job import Job
-from ma2rl.training.opponents import env_maker
+from ma2rl.training.opponents import Opener
 from ma2rl.training.trainer import Trainer
 
 LEARN = LearnSettings()
@@ -76,7 +76,7 @@ def compiled_seconds(env: Env[Any]) -> float:
 def trainer_seconds(task: str) -> float:
     """For an update on a rollout that is already there, without the acting that made it."""
     settings = resolve({"tasks": task, "in_process": True})
-    (job,) = Job.checked(settings, env_maker(settings.run), None).families.values()
+    (job,) = Job.checked(settings, Opener(settings.run), None).families.values()
     trainer: Any = Trainer(job, [0])
     with contextlib.closing(trainer):
         state = stack([trainer.initial_state(Policy.untrained(job.blueprint))])

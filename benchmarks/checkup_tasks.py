@@ -1,6 +1,7 @@
 """Tiny tasks, each with one difficulty and a known best return. `checkup.py` trains on them all."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,12 @@ class Tiny(ma2rl.Env[State]):
     limit: int
     best: float
     """The best policy's expected return."""
+    steps = "200k"
+    steady = False
+    """Whether every score from a fifth of the run on counts, and not only the last."""
+
+    def for_scoring(self) -> "Tiny":
+        return self
 
     @abc.abstractmethod
     def start(self, key: PRNGKeyArray) -> State: ...
@@ -323,18 +330,166 @@ class OddUnits(Walk):
         return self.wage - self.pay * distance, False
 
 
+class Homeward(Walk):
+    """`Walk` far from the origin. Two columns hold its place in row 0, and an offset in row 1."""
+
+    layout = ma2rl.Layout("homeward", ("self", "x", "y"), MOVE_NAMES)
+
+    def rows(self, state: State) -> Any:
+        return [[1, *(50_000 + 50 * state["place"])], [0, *(50 * (state["goal"] - state["place"]))]]
+
+
+class Windfall(Tiny):
+    """Take the dearer of two orders. One time in 20, both are a thousand times the usual size."""
+
+    layout = ma2rl.Layout("windfall", ("price",), targeted=True)
+    size = ma2rl.Size(agents=1, rows=3, targets=2)
+    limit, best = 1, 700
+
+    def __init__(self, share: float = 0.05) -> None:
+        self.share = share
+
+    def for_scoring(self) -> Tiny:
+        return Windfall(share=1)
+
+    def start(self, key: PRNGKeyArray) -> State:
+        size_key, price_key = jax.random.split(key)
+        prices = jax.random.uniform(price_key, (2,))
+        large = jax.random.uniform(size_key) < self.share
+        return {"prices": jnp.where(large, 100 + 900 * prices, prices)}
+
+    def rows(self, state: State) -> Any:
+        return jnp.append(0, state["prices"])
+
+    def move(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, Any, Any]:
+        price = state["prices"][actions[0]]
+        # Scores are free of the luck of the draw.
+        return {}, price if self.share < 1 else self.best * (price == state["prices"].max()), True
+
+
+class Crowd(Tiny):
+    """Each of four agents earns less for every living mate, and may jump. All should stay."""
+
+    layout = ma2rl.Layout("crowd", ("time",), ("stay", "jump"))
+    size = ma2rl.Size(agents=4, rows=1)
+    limit, best = 10, 7
+
+    def start(self, key: PRNGKeyArray) -> State:
+        return {"alive": jnp.ones(4, bool)}
+
+    def rows(self, state: State) -> Any:
+        return [state["time"]] * 4
+
+    def move(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, Any, Any]:
+        before, after = state["alive"], state["alive"] & (actions == 0)
+        return {"alive": after}, before * (1.1 - 0.1 * before.sum()), ~after.any()
+
+
+class Twins(Tiny):
+    """Agents that see exactly the same must each take a door of their own."""
+
+    layout = ma2rl.Layout("twins", ("self",), tuple("abcd"))
+    limit = 1
+
+    def __init__(self, agents: int = 4) -> None:
+        self.size, self.best = ma2rl.Size(agents, rows=1), agents
+
+    def start(self, key: PRNGKeyArray) -> State:
+        return {}
+
+    def rows(self, state: State) -> Any:
+        return [1] * self.size.agents
+
+    def move(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, Any, Any]:
+        return {}, (actions[:, None] == np.arange(4)).any(0).sum(), True
+
+
+class Depot(Tiny):
+    """Two robots start at one place on a line, and there is a job five moves to each side."""
+
+    layout = ma2rl.Layout("depot", ("self", "dx"), ("left", "stay", "right"))
+    size = ma2rl.Size(agents=2, rows=3)
+    limit, best = 12, -2 * (4 + 3 + 2 + 1)
+
+    def start(self, key: PRNGKeyArray) -> State:
+        return {"x": jnp.zeros(2)}
+
+    def rows(self, state: State) -> Any:
+        return [[[1, 0], [0, -5 - x], [0, 5 - x]] for x in state["x"]]
+
+    def move(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, Any, Any]:
+        x = state["x"] + actions - 1
+        return {"x": x}, -jnp.abs(np.array([[-5], [5]]) - x).min(1).sum(), False
+
+
+class Shot(Tiny):
+    """Walk 12 cells and shoot. The shot wins three times in ten, and nothing does better."""
+
+    layout = ma2rl.Layout("shot", ("x",), ("left", "stay", "right"))
+    limit, best, steps, steady, has_wins = 100, 0.3, "900k", True, True
+
+    def __init__(self, lucky: bool = True) -> None:
+        self.lucky = lucky
+
+    def for_scoring(self) -> Tiny:
+        return Shot(lucky=False)
+
+    def start(self, key: PRNGKeyArray) -> State:
+        return {"x": 0}
+
+    def rows(self, state: State) -> Any:
+        return state["x"]
+
+    def move(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, Any, Any]:
+        x = jnp.maximum(state["x"] + actions[0] - 1, 0)
+        pay = jax.random.bernoulli(key, self.best) if self.lucky else self.best
+        return {"x": x}, (x == 12) * pay, x == 12
+
+    def step(self, key: PRNGKeyArray, state: State, actions: Array) -> tuple[State, ma2rl.Outcome]:
+        state, outcome = super().step(key, state, actions)
+        return state, dataclasses.replace(outcome, won=outcome.reward == 1)
+
+
+class Late:
+    """Match a cue that stays 0 for four fifths of the run. A host simulator can count that long."""
+
+    possible_agents = ("agent",)
+    best, steps, steady = 1, "200k", False
+
+    def __init__(self, quiet: int = 2500) -> None:
+        self.quiet = quiet
+
+    def for_scoring(self) -> "Late":
+        return Late(quiet=0)
+
+    def action_space(self, agent: str) -> Any:
+        return ma2rl.spaces.Discrete(2)
+
+    def reset(self, seed: int, options: Any = None) -> tuple[Any, ...]:
+        self.agents, self.cue = ["agent"], seed % 2 * (self.quiet <= 0)
+        return {"agent": {"entities": [[self.cue]], "visible": [True]}}, {}
+
+    def step(self, actions: dict[str, int]) -> tuple[Any, ...]:
+        self.agents, self.quiet = [], self.quiet - 1
+        return {}, {"agent": float(actions["agent"] == self.cue)}, {"agent": True}, {}, {}
+
+    def close(self) -> None:
+        pass
+
+
 def draw(key: PRNGKeyArray, count: int) -> Array:
     return jax.random.randint(key, (), 0, count)
 
 
-KINDS = (Follow, Walk, Bask, Hurry, Sparse, Survive, Delayed, Recall, Glimpse)
-TASKS: dict[str, Callable[[], Tiny]] = {
-    **{kind.__name__.lower(): kind for kind in (*KINDS, Alike, Unlike, Deaths, Targets, Long, Far)},
+KINDS: list[Any] = [Follow, Walk, Bask, Hurry, Sparse, Survive, Delayed, Recall, Glimpse, Alike]
+KINDS += [Unlike, Deaths, Targets, Long, Far, Homeward, Windfall, Crowd, Twins, Depot, Shot, Late]
+TASKS: dict[str, Callable[[], Tiny | Late]] = {
+    **{kind.__name__.lower(): kind for kind in KINDS},
     "tiny-units": partial(OddUnits, pay=1e-6, length=1e-3, origin=10),
     "huge-units": partial(OddUnits, pay=1e6, wage=1e10, length=1e3, origin=1e7),
 }
 
 
-def make(name: str) -> Tiny:
+def make(name: str, scoring: bool = False) -> Tiny | Late:
     """For the command: `checkup_tasks.py:make,name=follow`."""
-    return TASKS[name]()
+    return TASKS[name]().for_scoring() if scoring else TASKS[name]()

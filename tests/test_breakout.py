@@ -10,14 +10,34 @@ from ma2rl.training import breakout
 from ma2rl.training.breakout import FIRST_PAY, LAST_PAY, Breakout
 
 
-def pays(win_rates, has_wins=True):
-    """At each update of a run in which one task has these win rates, and advantages spread by 2."""
-    state, paid = Breakout.blank(1), []
+def followed(win_rates, has_wins=True, rewards=(0.0, 0.1, 1.0)):
+    """At each update of a run in which one task has these win rates, and advantages spread by 2:
+    the pay, and the update whose weights stand for the run."""
+    state, done = Breakout.blank(1, np.zeros(())), np.array([[False], [False], [True]])
+    outcome = ma2rl.Outcome(np.array(rewards)[:, None], done, done, done)
     for update, rate in enumerate(win_rates):
-        state = state.before(update, len(win_rates), np.full(1, 2.0), np.array([has_wins]))
-        paid.append(state.pay(update)[0])
-        state = state.after(Tally(np.full(1, 3.0), np.zeros(1), np.full(1, 3 * rate)))
-    return np.array(paid)
+        weights = np.array(float(update))
+        state = state.before(update, len(win_rates), np.full(1, 2.0), np.array([has_wins]), weights)
+        pay = state.pay(update)[0]
+        state = state.after(Tally(np.full(1, 3.0), np.zeros(1), np.full(1, 3 * rate)), [outcome])
+        yield pay, state.better_of(weights + 1)
+
+
+def pays(*arguments, **keywords):
+    return np.array([pay for pay, _ in followed(*arguments, **keywords)])
+
+
+@pytest.mark.parametrize("step_cost", [0, -0.01])
+def test_there_is_none_where_only_the_end_of_an_episode_tells(step_cost):
+    assert not pays(np.full(1000, 0.3), rewards=(step_cost, step_cost, 1)).any()
+
+
+@pytest.mark.parametrize(("recovery", "caught_up"), [(0.9, 353), (0.2, 1000)])
+def test_the_policy_from_before_stands_until_the_team_wins_as_much_again(recovery, caught_up):
+    rates = np.repeat([0.3, 0, recovery], [100, 250, 650])
+    standing = [int(weights) for _, weights in followed(rates)]
+    # 0.9 (1 - 0.9^n) passes 0.3 at n = 4.
+    assert standing == [*range(1, 101), *[100] * (caught_up - 100), *range(caught_up + 1, 1001)]
 
 
 def test_a_team_that_never_wins_gets_breakouts_until_late_in_the_run():

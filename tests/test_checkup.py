@@ -15,14 +15,30 @@ SIZES = {"devices": 1, "in_process": True, "progress": False}
 
 @pytest.mark.parametrize(
     ("name", "steps", "chance"),
-    [("follow", "150k", -14), ("huge-units", "60k", 2e11 - 140e6), ("hurry", "60k", -37)],
+    [
+        ("follow", "150k", -14),
+        ("huge-units", "60k", 2e11 - 140e6),
+        ("hurry", "60k", -37),
+        ("homeward", "60k", -140),
+        ("windfall", "20k", 350),
+        ("crowd", "30k", 1.7),
+        ("twins", "40k", 2.7),
+    ],
 )
 @optimised()
 def test_the_defaults_end_near_the_best_return(name, steps, chance, recwarn):
     task = checkup_tasks.TASKS[name]
-    (score,) = ma2rl.evaluate(ma2rl.train(task, steps=steps, **SIZES), task, in_process=True)
+    policy = ma2rl.train(task, steps=steps, **SIZES)
+    (score,) = ma2rl.evaluate(policy, lambda: task().for_scoring(), in_process=True)
     assert (score.return_mean - chance) / (task().best - chance) > 0.95
     assert not [each for each in recwarn if "peak" in str(each.message)]
+
+
+@optimised()
+def test_a_cue_that_comes_only_in_the_last_fifth_of_a_run_is_learned():
+    policy = ma2rl.train(lambda: checkup_tasks.Late(quiet=1250), steps="100k", **SIZES)
+    (score,) = ma2rl.evaluate(policy, lambda: checkup_tasks.Late(quiet=0), in_process=True)
+    assert score.return_mean == 1
 
 
 class Lucky(checkup_tasks.Follow):

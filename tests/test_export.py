@@ -41,7 +41,8 @@ def make_policy(algo, layout, preset="default", **more):
     if policy.scaling is None:
         return policy
     origin, gain = np.random.default_rng(0).uniform(0.5, 1.5, (2, len(layout.features)))
-    arrays = (np.asarray(each, np.float32) for each in (origin, gain, origin, 0.7))
+    own_gain = 2 * gain * (np.arange(len(gain)) % 2)
+    arrays = (np.asarray(x, np.float32) for x in (origin, gain, origin, -origin, own_gain, 0.7, 1))
     return dataclasses.replace(policy, scaling=Scaling(*arrays))
 
 
@@ -50,6 +51,7 @@ def random_episode(layout, size):
     rng, (agents, rows, targets) = np.random.default_rng(0), size
     visible = (rng.random((STEPS, agents, rows)) < 0.6) | (np.arange(rows) == 0)
     entities = rng.random((*visible.shape, len(layout.features)), np.float32)
+    entities[-1, ..., -1] *= 100  # Past the scaling's bound
     entities[~visible] = np.nan
     return entities, visible, rng.permutation(rows)[: targets * layout.targeted].astype(np.int32)
 
@@ -120,6 +122,89 @@ def test_a_caller_can_tell_a_reckoning_model_which_action_it_took():
     assert_allclose(memory, expected, atol=1e-4)
 
 
+def test_given_the_mask_a_model_plays_and_remembers_as_the_library_does():
+    policy, rng = ma2rl.load("pretrained:lbf"), np.random.default_rng(0)
+    session = onnxruntime.InferenceSession(export.to_onnx(policy))
+    entities, visible, _ = random_episode(policy.layout, UNSEEN[1])
+    memory, theirs, overruled = None, None, 0
+    for seen in zip(entities[:-1], visible[:-1], strict=True):
+        legal = (rng.random((5, 6)) < 0.5) | (np.arange(6) == 0)
+        expected, memory = policy.act(*seen, memory, action_mask=legal)
+        feed = dict(zip(("entities", "visible"), seen, strict=True), action_mask=legal)
+        feed["memory"] = np.zeros_like(memory) if theirs is None else theirs
+        action, theirs, logits = session.run(["action", "next_memory", "logits"], feed)
+        assert action.tolist() == expected.tolist()
+        assert_allclose(theirs, memory, atol=1e-3)
+        overruled += (logits.argmax(-1) != action).sum()
+    assert overruled > 10
+
+
+def constant_policy(space, scores, **more):
+    """It gives these scores, whatever it sees."""
+    layout = ma2rl.Layout("dice", ("x",), action_space=space)
+    actor = toys.Reactive(1, len(scores), np.random.default_rng(0))
+    actor.head.weight[:], actor.head.bias[:] = 0, scores
+    networks = ma2rl.ActorCritic(actor, actor)
+    algorithm = ma2rl.Algorithm("dice", lambda *_: networks, **more)
+    return Policy(Blueprint.of(algorithm, {}, layout, Size(1, 1)), networks, None, samples=True)
+
+
+def drawn(policy, outputs, **feed):
+    """By 20,000 agents, in each of two steps."""
+    session = onnxruntime.InferenceSession(export.to_onnx(policy))
+    feed |= {"entities": np.ones((20_000, 1, 1), "f4"), "visible": np.ones((20_000, 1), bool)}
+    return [session.run(outputs, feed | {"memory": np.zeros((20_000, 0), "f4")}) for _ in "12"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "expected"), [(ma2rl.PPO, [0.2, 0, 0.8]), (ma2rl.QLambda, [0.15, 0, 0.85])]
+)
+def test_a_sampling_model_draws_legal_actions_with_the_policys_chances(objective, expected):
+    policy = constant_policy(ma2rl.spaces.Discrete(3), np.log([1, 9, 4]), objective=objective)
+    policy = dataclasses.replace(policy, epsilon=0.3 if objective is ma2rl.QLambda else None)
+    legal = np.tile([True, False, True], (20_000, 1))
+    (action, logits), (later, _) = drawn(policy, ["action", "logits"], action_mask=legal)
+    assert np.bincount(action) / 20_000 == pytest.approx(expected, abs=0.015)
+    assert (logits.argmax(-1) == action).all()
+    assert (action != later).any()
+    noise = np.random.default_rng(0).random((20_000, 3), "f4")
+    np.testing.assert_array_equal(*drawn(policy, ["action"], noise=noise))
+
+
+def test_a_sampling_model_draws_continuous_actions_as_the_library_does():
+    policy = constant_policy(ma2rl.spaces.Box(-np.inf, np.inf, (1,)), [2.0, 0.0])
+    (action,), _ = drawn(policy, ["action"])
+    ours, _ = policy.act(np.ones((20_000, 1, 1)), np.ones((20_000, 1)))
+    assert (action.mean(), action.std()) == pytest.approx((2, ours.std()), abs=0.025)
+    assert ours.std() == pytest.approx(0.6, abs=0.02)
+
+
+def test_a_flat_view_is_the_flattened_observation_without_its_mask():
+    gym = pytest.importorskip("gymnasium")
+    parts = {"lamp": gym.spaces.Discrete(3), "dial": gym.spaces.Box(0, 9, (2,))}
+
+    class Lamps(gym.Env):
+        observation_space = gym.spaces.Dict(parts | {"action_mask": gym.spaces.MultiBinary(4)})
+        action_space = gym.spaces.Discrete(4)
+
+    features = ("dial_0", "dial_1", "lamp_0", "lamp_1", "lamp_2")
+    layout = ma2rl.Layout("Lamps", features, action_space=Lamps.action_space, flat=True)
+    policy = make_policy("ma2rl", layout)
+    session = onnxruntime.InferenceSession(export.to_onnx(policy))
+    Lamps.observation_space.seed(0)
+    team, actions = policy.team(Lamps()), set()
+    for _ in range(20):
+        seen = Lamps.observation_space.sample()
+        seen["action_mask"][0] = 1
+        row = gym.spaces.flatten(gym.spaces.Dict(parts), seen)
+        feed = {"entities": np.float32([[row]]), "visible": np.ones((1, 1), bool)}
+        feed |= {"memory": np.zeros((1, 16), "f4"), "action_mask": seen["action_mask"][None] == 1}
+        team.reset()
+        actions.add(action := team.act(seen, {}))
+        assert session.run(["action"], feed)[0] == [action]
+    assert len(actions) > 1
+
+
 def test_operations_that_no_algorithm_needs_yet_are_lowered_faithfully():
     def function(x, picks):
         return [
@@ -135,7 +220,7 @@ def test_operations_that_no_algorithm_needs_yet_are_lowered_faithfully():
         "x": jax.ShapeDtypeStruct((batch, rows, 3), np.float32),
         "picks": jax.ShapeDtypeStruct((targets,), np.int32),
     }
-    model = lowering.lower(function, inputs, list("ABCDE"))
+    model = lowering.lower(function, inputs, list("ABCDE"), {})
     x = np.random.default_rng(0).normal(size=(3, 5, 3)).astype(np.float32)
     feed = {"x": x, "picks": np.array([4, -2], np.int32)}
     got = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
@@ -143,7 +228,7 @@ def test_operations_that_no_algorithm_needs_yet_are_lowered_faithfully():
         assert_allclose(ours, theirs, atol=1e-5, strict=True)
 
     with pytest.raises(InputError, match="sort"):
-        lowering.lower(lambda x, picks: [jnp.sort(x)], inputs, ["A"])
+        lowering.lower(lambda x, picks: [jnp.sort(x)], inputs, ["A"], {})
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +246,12 @@ def test_the_file_is_small_and_describes_itself(exported):
     assert shapes == {
         "entities": ["batch", "rows", len(UNTARGETED.features)],
         "visible": ["batch", "rows"],
+        "action_mask": ["batch", 5],
         "logits": ["batch", 5],
+        "action": ["batch"],
     }
     metadata = json.loads(session.get_modelmeta().custom_metadata_map["ma2rl"])
-    assert (metadata["format"], metadata["algo"]) == (1, "ma2rl")
+    assert (metadata["format"], metadata["algo"], metadata["mode"]) == (3, "ma2rl", "greedy")
     assert metadata["layout"]["features"] == list(UNTARGETED.features)
     assert exported[1].stat().st_size < 1_000_000
 

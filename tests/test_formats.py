@@ -43,7 +43,7 @@ def behaviour(path):
     for _ in range(3):
         entities = rng.normal(size=(8, 6, len(policy.layout.features)))
         visible = (rng.rand(8, 6) < 0.7) | (np.arange(6) == 0)
-        action, memory = policy.act(entities, visible, memory, target_rows=targets)
+        action, memory = policy.act(entities, visible, memory, target_rows=targets, sample=False)
         actions.append(action.tolist())
     return {"actions": actions, "memory": memory.tolist()}
 
@@ -106,6 +106,15 @@ def test_a_first_checkpoint_that_ends_in_zeros_is_refused_without_a_checksum(tmp
     path.write_bytes(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))
     with pytest.raises(InputError, match="ends in zeros"):
         run.position()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_run_can_be_extended_and_keeps_its_defaults(version, tmp_path):
+    run = Path(shutil.copytree(FIXTURES / f"format-{version}" / "run", tmp_path / "run"))
+    assert not load_policy(run).samples
+    train(run, steps=96, devices=1)
+    assert read_metrics(run)[-1]["steps"] == 96
+    assert not RunFolder(run).settings().learn.agent_ids
 
 
 def test_a_first_config_means_what_it_meant():

@@ -67,7 +67,7 @@ def by_time(values):
 def test_agents_leave_and_join(rollout):
     alive = rollout.observation.alive
     assert (alive == by_time([[1, 1, 0], [1, 1, 1], [0, 1, 1]])).all()
-    mean_action = (rollout.decision.action * alive).sum(-1) / alive.sum(-1)
+    mean_action = (rollout.decision.action * alive).sum(-1) / 3
     assert (rollout.outcome.reward == rollout.decision.action * alive).all()
     np.testing.assert_allclose(
         rollout.outcome.team_reward(rollout.observation.members, "mean"), mean_action, 1e-6

@@ -23,7 +23,7 @@ from ma2rl.envs.adapters.on_host import on_host
 from ma2rl.envs.adapters.sides import Sides
 from ma2rl.play.sources import open_source
 from ma2rl.store import Blueprint, Policy
-from ma2rl.training.opponents import env_maker
+from ma2rl.training.opponents import Opener
 
 HERE = RunSettings(in_process=True)
 KNIGHTS = "pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env"
@@ -201,7 +201,7 @@ def test_in_a_game_of_turns_only_the_mover_has_a_choice():
 
 def untrained(source, **run):
     catalogue, run = Catalogue(), RunSettings(in_process=True, **run)
-    env = env_maker(run, catalogue.make_env)(*catalogue.names(source))
+    env = Opener(run, catalogue.make_env)(*catalogue.names(source))
     blueprint = Blueprint.of(find_algorithm("ma2rl"), {}, env.layout, env.size)
     return env, dataclasses.replace(Policy.untrained(blueprint, seed=0), trained_as=run.team)
 

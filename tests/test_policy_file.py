@@ -21,14 +21,14 @@ def test_a_file_is_complete_by_itself(tmp_path):
     blueprint = Blueprint.of(
         find_algorithm("ma2rl-no-re"), {"hidden": 7}, smax.LAYOUT, Size(2, 5, 3)
     )
-    columns = np.random.default_rng(0).random((3, len(smax.LAYOUT.features)), np.float32)
-    scaling = Scaling(*columns, stretch=np.array(4, np.float32))
-    policy = Policy(blueprint, blueprint.build(seed=9), scaling)
+    columns = np.random.default_rng(0).random((5, len(smax.LAYOUT.features)), np.float32)
+    scaling = Scaling(*columns, *np.float32([4, 1]))
+    policy = Policy(blueprint, blueprint.build(seed=9), scaling, samples=True, epsilon=0.25)
     save_policy(policy, tmp_path / "policy.safetensors")
 
     for source in (tmp_path, str(tmp_path / "policy.safetensors")):
         loaded = load_policy(source)
-        assert loaded.blueprint == blueprint
+        assert (loaded.blueprint, loaded.samples, loaded.epsilon) == (blueprint, True, 0.25)
         assert_trees_close((loaded.networks, loaded.scaling), (policy.networks, scaling))
 
 

@@ -27,8 +27,6 @@ from ma2rl.objectives.update import initial_carry, make_batch
 gym = pytest.importorskip("gymnasium.spaces")
 pytestmark = pytest.mark.usefixtures("with_toys")
 
-WARNING = "paid to lose members"
-
 
 class HostedEarner:
     """The first of four agents earns 1 a step, for ten steps. Its mates may die at step 1."""
@@ -83,9 +81,9 @@ class Earner(toys.Toy):
 @pytest.mark.parametrize("task", [HostedEarner, Earner])
 @pytest.mark.parametrize(
     ("deaths", "reward", "expected"),
-    [(False, "mean", 2.5), (True, "mean", 9.25), (True, "sum", 10), (True, "own", 10)],
+    [(False, "mean", 2.5), (True, "mean", 2.5), (True, "sum", 10), (True, "own", 10)],
 )
-def test_only_the_mean_pays_a_team_to_lose_members(task, deaths, reward, expected):
+def test_no_return_rises_when_poor_earners_leave(task, deaths, reward, expected):
     (score,) = ma2rl.evaluate(
         "scripted:random", lambda: task(deaths), 16, reward=reward, in_process=True
     )
@@ -96,12 +94,11 @@ def test_only_the_mean_pays_a_team_to_lose_members(task, deaths, reward, expecte
 
 
 @pytest.mark.parametrize(
-    ("task", "reward", "expected"), [(HostedEarner, "mean", 9.25), (Earner, "own", 10)]
+    ("task", "reward", "expected"), [(HostedEarner, "mean", 2.5), (Earner, "own", 10)]
 )
-def test_training_counts_warns_and_reports_alike(task, reward, expected, tmp_path, capsys):
+def test_training_counts_and_reports_alike(task, reward, expected, tmp_path, capsys):
     settings = TINY | {"algo": "toy", "in_process": True, "out": tmp_path, "eval_episodes": 8}
     policy = ma2rl.train(task, eval_tasks=task, steps=96, reward=reward, **settings)
-    assert capsys.readouterr().err.count(WARNING) == (reward == "mean")
 
     first, *_, last = (line for line in metrics(tmp_path) if "train" in line)
     assert "info" not in next(iter(first["train"].values()))  # No episode has ended yet.
@@ -115,13 +112,22 @@ def test_training_counts_warns_and_reports_alike(task, reward, expected, tmp_pat
     assert (score["return_mean"], score["info"]["sometimes"]) == (expected, 7)
 
 
-@pytest.mark.parametrize(
-    ("task", "warned"),
-    [("HostedEarner", True), ("Earner", True), ("HostedEarner,deaths=false", False)],
-)
-def test_check_env_warns_where_rewards_differ_and_agents_leave(task, warned, capsys):
-    assert command("check-env", f"test_rewards:{task}", "--in-process") == 0
-    assert (WARNING in capsys.readouterr().out) == warned
+class Lottery(HostedEarner):
+    """It speaks of a win in its fortieth episode, which no trial reaches, and in no other."""
+
+    episodes = 0
+
+    def step(self, actions):
+        self.time, self.episodes = 9, self.episodes + 1
+        *answer, _ = super().step(actions)
+        return *answer, {"a": {"won": True}} if self.episodes == 40 else {}
+
+
+def test_once_a_task_has_been_won_its_silence_is_a_loss_even_after_resuming(tmp_path):
+    for updates in (6, 7):
+        ma2rl.train(Lottery, algo="toy", steps=32 * updates, in_process=True, out=tmp_path, **TINY)
+    rates = [line["train"]["test_rewards:Lottery"]["win_rate"] for line in metrics(tmp_path)]
+    assert rates == [None] * 4 + [1 / 8, 0, 0]
 
 
 def test_own_rewards_need_a_task_that_gives_them():
@@ -182,6 +188,17 @@ def scores(network, seen):
     return np.asarray(network.head(seen.entities[..., 0, :]))
 
 
+def credited(rollout):
+    """What an agent is paid while it is away goes to its last action in that episode."""
+    alive, rewards = rollout.observation.alive, np.zeros_like(rollout.outcome.reward)
+    for (time, env, agent), reward in np.ndenumerate(rollout.outcome.reward):
+        last = time
+        while not alive[last, env, agent] and last and not rollout.outcome.done[last - 1, env]:
+            last -= 1
+        rewards[last, env, agent] += alive[last, env, agent] * GAMMA ** (time - last) * reward
+    return rewards
+
+
 def lambda_returns(rewards, successor_values, ended, cut):
     """G = r + γ((1 − λ) V' + λ G'), one step and one learner at a time."""
     returns = np.zeros(rewards.shape)
@@ -210,7 +227,7 @@ def test_with_its_own_reward_each_agent_has_its_own_value_and_advantage(truncati
         )
         over = outcome.done if truncation == "end" else outcome.terminated
         ended = over[..., None] | ~rollout.successor.alive
-        returns = lambda_returns(outcome.reward, following, ended, outcome.truncated)[alive]
+        returns = lambda_returns(credited(rollout), following, ended, outcome.truncated)[alive]
         advantages = returns - values[alive]
 
         real = np.s_[:, :, task, : alive.shape[-1]]
@@ -240,9 +257,9 @@ def test_q_lambda_pulls_the_taken_actions_value_to_pengs_target(reward):
     errors = []
     for task, rollout in enumerate(rollouts):
         seen, later, outcome = rollout.observation, rollout.successor, rollout.outcome
-        rewards, ended = outcome.reward * seen.alive, outcome.terminated[..., None]
+        rewards, ended = outcome.reward, outcome.terminated[..., None]
         if reward == "own":
-            ended, counted = ended | ~later.alive, seen.alive
+            rewards, ended, counted = credited(rollout), ended | ~later.alive, seen.alive
         else:
             rewards, counted = rewards.sum(-1, keepdims=True), np.ones_like(ended)
         best = np.where(later.action_mask, scores(NETWORKS.actor, later), -np.inf).max(-1)

@@ -36,7 +36,7 @@ def fitted(*tables, layout=None, counted=()):
     layout = layout or Layout("any", tuple("abcdefgh"[:features]), ("go",), counted=counted)
     scaling = Scaling.uniform(features, gain=0)
     for rows in tables:
-        scaling = calibrated(scaling, layout, rows)
+        scaling = calibrated(scaling, layout, rows, rows)
     return scaling
 
 
@@ -71,12 +71,70 @@ def test_a_lone_far_value_does_not_squash_the_rest(rng, marker):
     assert set(column[missing]) == {2.5 if marker > 1e5 else -2.5}
 
 
-def test_outliers_do_not_flatten_a_column_and_no_input_passes_the_bound(rng):
+def test_outliers_do_not_flatten_a_column_and_keep_their_order(rng):
     usual = table(rng.normal(size=500))
     wild = np.vstack([usual, [[9999], [-9999], [5e8]]]).astype(np.float32)
     for scaling in fitted(wild), fitted(usual, wild):
         assert read(scaling, usual).std() == pytest.approx(1, abs=0.01)
-        assert np.abs(read(scaling, wild)).max() == 20
+        prices = table([-3e38, -1e4, -100, 0, 19, 30, 100, 101, 1e4, 1e30, 3e38])
+        scaled = read(scaling, prices)
+        assert (np.diff(scaled[:, 0]) > 0).all()
+        assert np.abs(scaled).max() < 110
+        assert_trees_close(scaling.restore(scaled[1:-1]), prices[1:-1], 1e-4)
+
+
+def test_a_policy_that_trained_on_cut_inputs_gets_them():
+    policy = ma2rl.load("pretrained:lbf")
+    rows = table([1e3, 1e6], *np.zeros(len(policy.layout.features) - 1))
+    assert read(policy.scaling, rows)[:, 0].tolist() == [20, 20]
+
+
+def own_and_other_rows(scaling, own, others):
+    tables = np.stack([own, others], axis=1)
+    flags = np.ones(tables.shape[:2], bool)
+    return np.moveaxis(scaling(View(tables, flags, flags, None)).entities, 1, 0)
+
+
+@pytest.mark.parametrize(("origin", "spread"), [(50_000, 300), (0, 50_000), (-1e6, 30), (0, 1)])
+@pytest.mark.parametrize("starts_still", [False, True])
+def test_a_place_in_row_0_and_offsets_in_the_others_are_both_read(
+    rng, origin, spread, starts_still
+):
+    layout, scaling = Layout("mixed", ("x",), ("go",)), Scaling.uniform(1, gain=0)
+    own, others = table(rng.normal(origin, spread, 400)), table(rng.normal(0, 300, 400))
+    for mine in [own[:1]] * starts_still + [own]:
+        scaling = calibrated(scaling, layout, mine, others)
+    for rows in own_and_other_rows(scaling, own, others):
+        assert (rows.mean(), rows.std()) == pytest.approx((0, 1), abs=0.1)
+
+
+def test_a_column_that_means_one_thing_reads_alike_in_every_row(rng):
+    health = table(rng.random(400))
+    for own in (health[:100], table([0.98, 0.99, 1])):
+        scaling = calibrated(Scaling.uniform(1, 0), Layout("any", ("health",)), own, health)
+        assert_trees_close(*own_and_other_rows(scaling, health, health))
+
+
+def test_late_in_a_run_a_column_can_wake_and_no_other_changes(rng):
+    noise, layout = rng.normal(size=50), Layout("any", ("a", "b"))
+    before, later = fitted(table(noise, 0)), table(1000 * noise, 4 * (noise > 0))
+    after = calibrated(before, layout, later, later, settled=True)
+    assert after.gain.tolist() == [before.gain[0], 0.25]
+
+
+def test_a_track_keeps_a_large_value_while_it_is_hidden(rng):
+    layout = Layout("prices", ("price",), ("go",))
+    blueprint = Blueprint.of(find_algorithm("ma2rl"), {}, layout, Size(1, 2))
+    networks = blueprint.build()
+    networks.actor.tracker.changes.weight[:] = 0
+    actor = Policy(blueprint, networks, fitted(table(rng.random(99)))).actor()
+    memory, present = actor.network.blank_memory(2), np.ones(2, bool)
+    for visible in (present, np.array([True, False])):
+        view = View(table([0.5, 700]) * visible[:, None], visible, present, np.zeros(0, int))
+        output, memory = quick_jit(type(actor).step)(
+            actor, view, memory, actor.network.blank_noise(2)
+        )
+    assert output.inferred[1, 0] == pytest.approx(700, rel=1e-3)
 
 
 def test_a_marker_that_gains_neighbours_is_a_value_again():
@@ -138,7 +196,7 @@ def test_padding_the_dead_and_the_unknown_are_left_out_of_the_statistics():
         np.tile(flags, (1, 1, 2, 1)) for flags in (np.arange(6) < 2, np.arange(6) != 4)
     )
     seen = Observation(entities, visible, present, None, None, np.array([[[True, False]]]))
-    assert known_rows([seen]).tolist() == [[1], [0], [4]]
+    assert [each.tolist() for each in known_rows([seen])] == [[[1]], [[0], [4]]]
 
 
 def placed_rows(own, others):

@@ -55,8 +55,7 @@ def train(
     Args:
         tasks: One task or several, or none with `data`. Each is a name, such as "spread:3", or a
             function without arguments that returns an environment of PettingZoo, Gymnasium,
-            JaxMARL or Jumanji, or a `ma2rl.Env`. A run folder knows a function only by its name
-            and a `partial`'s plain arguments, so if you edit it, choose a new `out`.
+            JaxMARL or Jumanji, or a `ma2rl.Env`.
         eval_tasks: Tasks to score greedily while training.
         init_from: A policy to fine-tune, as `load` takes it. Without `out`, a `Policy` also works.
         out: The run folder. The same call resumes an unfinished run there, and loads a finished
@@ -131,7 +130,7 @@ def evaluate(
     episodes: int = 256,
     *,
     seed: int = 0,
-    sample: bool = False,
+    sample: bool | None = None,
     reward: RewardMode | None = None,
     team: str = "",
     opponent: PathLike = "",
@@ -147,7 +146,8 @@ def evaluate(
         tasks: Names or functions, as for `train`.
         episodes: Exactly this many are played on each task, each to its end.
         seed: Every policy meets the same episodes under one seed.
-        sample: Sample actions and latents, as in training, in place of acting greedily.
+        sample: Whether to sample actions and latents, as in training, or to act greedily.
+            Without it, as the policy's `samples` says.
         reward: How rewards by agent add up. Without it, as the policy trained.
         team: The agents that the policy plays, as a shell pattern. Without it, as it trained.
         opponent: Who plays the others: a policy's path, "self" or "file.py:function". Without it,
@@ -171,7 +171,6 @@ def evaluate(
         reward=reward and checked({"reward": reward})["reward"],
         run=_playing(team, opponent, workers, in_process, stall_seconds),
         open_task=catalogue.make_env,
-        warn=Watcher().warn,
     )
 
 
@@ -183,7 +182,7 @@ def record(
     *,
     out: PathLike,
     seed: int = 1,
-    sample: bool = False,
+    sample: bool | None = None,
     noise: float = 0.0,
     team: str = "",
     opponent: PathLike = "",
@@ -210,7 +209,7 @@ def record(
         Watcher(),
         episodes=parse_count("episodes", episodes, low=1, high=MAX_EPISODES),
         seed=parse_count("seed", seed, high=MAX_SEED),
-        sample=bool(sample),
+        sample=sample,
         noise=parse_share("noise", noise),
         run=_playing(team, opponent, workers, in_process, stall_seconds),
         open_task=catalogue.make_env,

@@ -146,6 +146,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "beliefs": False,
     "tracks": False,
     "scale_features": False,
+    "agent_ids": False,
     # Table I
     "width": 64,
     "heads": 3,

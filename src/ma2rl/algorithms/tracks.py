@@ -129,8 +129,10 @@ class Tracker(eqx.Module):
         velocity = jnp.tanh(inertia + INITIAL_INERTIA) * tracks.velocity + PUSH_GAIN * push
         bound = UNSCALED_BOUND if view.stretch is None else BOUND
         velocity = jnp.clip(velocity, -bound, bound)
+        # A track does not drift past the bound, but keeps what it saw there.
+        reach = jnp.maximum(jax.lax.stop_gradient(jnp.abs(tracks.rows)), bound)
         return Tracks(
-            rows=with_distances(self.layout, jnp.clip(rows + velocity, -bound, bound)),
+            rows=with_distances(self.layout, jnp.clip(rows + velocity, -reach, reach)),
             velocity=velocity,
             recency=tracks.recency / (1 + tracks.recency),
             doubt=MAX_DOUBT * jax.nn.sigmoid(doubt - MAX_DOUBT / 2),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
 from ma2rl.cli.tables import print_table
@@ -28,14 +29,13 @@ class Eval:
     """A run folder, a .safetensors file, pretrained:NAME, or a script such as scripted:random."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TASK...")]
     """Tasks of the policy's family."""
+    mode: ModeFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
     episodes: Annotated[str, tyro.conf.arg(metavar="N")] = "256"
     """Episodes for each task."""
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """Every policy meets the same episodes under one seed."""
-    sample: bool = False
-    """Sample actions and latents, as in training, in place of acting greedily."""
     reward: RewardMode | None = None
     """How rewards by agent add up. Without it, as the policy trained."""
     inference: bool = False
@@ -45,6 +45,7 @@ class Eval:
 
     def run(self) -> None:
         episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
+        sample = self.mode.samples()
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         run = self.simulators.settings()
         if not self.tasks:
@@ -54,7 +55,7 @@ class Eval:
         from ma2rl.training.scoring import score
 
         runtime.prepare()
-        how: Any = {"episodes": episodes, "seed": seed, "sample": self.sample, "run": run}
+        how: Any = {"episodes": episodes, "seed": seed, "sample": sample, "run": run}
         with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
             self.plug_in.find()
             inferences = []
@@ -62,16 +63,15 @@ class Eval:
                 from ma2rl.training.inference import measure_inference  # SciPy loads slowly.
 
                 inferences = measure_inference(self.policy, self.tasks, **how)
-            scores = score(self.policy, self.tasks, reward=self.reward, warn=_warn, **how)
+            scores = score(self.policy, self.tasks, reward=self.reward, **how)
         if self.json:
             results = [asdict(each) for each in scores]
             for result, inference in zip(results, inferences, strict=False):
                 result["inference"] = asdict(inference)
             print(json.dumps(results, indent=2))
             return
-        mode = "sampled" if self.sample else "greedy"
         rows = map(_row, scores)
-        print_table(("task", "episodes", f"{mode} return", "± 95%", "wins"), rows, numeric=True)
+        print_table(("task", "episodes", "return", "± 95%", "wins", "played"), rows, numeric=True)
         if reported := [(s.task, n, format_score(x)) for s in scores for n, x in s.info.items()]:
             print()
             print_table(("task", "reported at the end", "mean"), reported, numeric=True)
@@ -90,10 +90,6 @@ class Eval:
             print_table(header, errors, numeric=True)
 
 
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
 def _row(score: "Score") -> tuple[str, ...]:
     """Each task has digits of its own, since their returns may be in any units."""
     margin = score.return_ci95
@@ -104,4 +100,5 @@ def _row(score: "Score") -> tuple[str, ...]:
         write(score.return_mean),
         "-" if margin is None else write(margin),
         "-" if score.win_rate is None else format_share(score.win_rate),
+        score.mode,
     )

@@ -1,11 +1,12 @@
 """`ma2rl export`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.core.errors import InputError, unknown
@@ -19,13 +20,14 @@ class Export:
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
     """A run folder, a .safetensors file or pretrained:NAME."""
     out: Annotated[Path, tyro.conf.arg(metavar="FILE.onnx")]
-    """The model: one greedy step of a batch of agents."""
+    """The model: one step of a batch of agents."""
+    mode: ModeFlags
     plug_in: PlugInFlags
     family: Annotated[str, tyro.conf.arg(metavar="NAME")] = ""
     """Which family the model plays, if the policy trained on several."""
 
     def run(self) -> None:
-        out = check_output(self.out, ".onnx")
+        out, sample = check_output(self.out, ".onnx"), self.mode.samples()
         if self.policy.startswith("scripted:"):
             raise InputError(f"{self.policy} has no network to export. Name a trained policy.")
 
@@ -40,7 +42,10 @@ class Export:
             raise InputError(f"A model plays one family. Give --family: {', '.join(members)}.")
         if (policy := members.get(self.family or min(members))) is None:
             raise unknown("family", self.family, members)
+        policy = policy if sample is None else replace(policy, samples=sample)
         content = to_onnx(policy)
         difference = check(content, policy)
         write_output(out, content)
-        print(f"{out}: {len(content) / 1000:,.0f} kB, within {difference:.1e} of the JAX policy")
+        mode = "sampled" if policy.samples else "greedy"
+        size = f"{len(content) / 1000:,.0f} kB"
+        print(f"{out}: {mode}, {size}, within {difference:.1e} of the JAX policy")

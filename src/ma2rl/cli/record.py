@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
 from ma2rl.core.fields import parse_count, parse_share
@@ -25,19 +26,19 @@ class Record:
     """Tasks of one family."""
     out: Annotated[Path, tyro.conf.arg(metavar="DIR")]
     """The episodes join any that are there."""
+    mode: ModeFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
     episodes: Annotated[str, tyro.conf.arg(metavar="N")] = "2000"
     """Episodes for each task."""
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "1"
     """`eval` plays the same episodes with the same seed, so its default is another."""
-    sample: bool = False
-    """Sample actions and latents, as in training, in place of acting greedily."""
     noise: Annotated[str, tyro.conf.arg(metavar="X")] = "0"
     """Chance that a random action is played in place of the one that is written."""
 
     def run(self) -> None:
         episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
+        sample = self.mode.samples()
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         noise = parse_share("noise", self.noise)
         run, out = self.simulators.settings(), user_path(self.out)
@@ -47,7 +48,7 @@ class Record:
         from ma2rl.training.record import record
 
         runtime.prepare()
-        how: Any = {"episodes": episodes, "seed": seed, "sample": self.sample, "run": run}
+        how: Any = {"episodes": episodes, "seed": seed, "sample": sample, "run": run}
         # A user's environment may print.
         with contextlib.redirect_stdout(sys.stderr), progress_bar("recording") as watcher:
             self.plug_in.find()

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import tyro
 
+from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
@@ -27,6 +28,7 @@ class Replay:
     """A task of the policy's family, such as spread:6,sight=0.8."""
     out: Annotated[Path, tyro.conf.arg(metavar="FILE.html|FILE.gif")]
     """A page that needs no network, or a GIF."""
+    mode: ModeFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
@@ -34,10 +36,9 @@ class Replay:
     agent: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """The agent that the page opens on, or that the GIF follows. PettingZoo's count from 0, in
     order of appearance."""
-    sample: bool = False
-    """Sample actions and latents, as in training, in place of acting greedily."""
 
     def run(self) -> None:
+        sample = self.mode.samples()
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         agent = parse_count("agent", self.agent)
         run = self.simulators.settings()
@@ -52,7 +53,7 @@ class Replay:
         with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
             self.plug_in.find()
             recording = record(
-                self.policy, self.task, seed=seed, sample=self.sample, agent=agent, run=run
+                self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run
             )
         render = render_gif if out.suffix.lower() == ".gif" else render_page
         write_output(out, render(recording))

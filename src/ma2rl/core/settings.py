@@ -102,6 +102,9 @@ class LearnSettings:
         "auto is sum for a Gymnasium environment, and else mean.",
     )
     scale_features: bool = setting(True, "Find each column's origin and scale while training.")
+    agent_ids: bool = setting(
+        True, "Give a new policy's agents ids, if some of them start out seeing exactly the same."
+    )
     centre_rewards: bool = setting(True, "Learn from rewards less their mean. The best play stays.")
     value_decay: float = setting(0.9, "Decay per update of the value normaliser.", high=1)
     initial_value: float = setting(

@@ -4,12 +4,14 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from ma2rl.core.agent_ids import any_alike
 from ma2rl.core.errors import InputError
 from ma2rl.core.paths import user_path
 from ma2rl.core.types import Size
@@ -22,7 +24,8 @@ from ma2rl.data.shards import (
     read_frames,
     shard_paths,
 )
-from ma2rl.envs.base import Adaptation
+from ma2rl.envs.base import Adaptation, Trial
+from ma2rl.envs.checker.trial import EPISODES as TRIAL_EPISODES
 
 # One episode in so many is held out, from the second on.
 HELD_OUT_EVERY = 20
@@ -60,7 +63,8 @@ class Recorded:
     def add(self, shard: Shard) -> None:
         """Reads all of it once, so that damage is found before training begins."""
         _, frames = SHARD_FORMAT.read_verified(shard.path)
-        del frames[STARTS]
+        if self._any_start_alike(frames, frames.pop(STARTS)[:-1]):
+            self.adaptation = replace(self.adaptation, trial=Trial(start_alike=True))
         if self._blank and self.rewards_by_agent != (frames["reward"].ndim > 1):
             raise InputError(
                 f"Of {shard.path} and {self.first.path}, one has a reward for each agent and one "
@@ -100,6 +104,12 @@ class Recorded:
                 time, read = time + count, 0 if ended else read + count
             cursors[env] = episode, read
         return cursors, now, after
+
+    def _any_start_alike(self, frames: Frames, starts: Int[np.ndarray, " episode"]) -> bool:
+        """Of a task's first episodes, as many as a trial would play."""
+        entities, alive, seen = frames["entities"], frames["alive"], frames["visible"]
+        first = starts[: max(TRIAL_EPISODES - self._starts[-1], 0)]
+        return any(any_alike(entities[at, alive[at]], seen[at, alive[at]]) for at in first)
 
     def _draw(self, rng: np.random.Generator, *, held_out: bool) -> int:
         if held_out:

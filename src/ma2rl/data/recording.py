@@ -7,19 +7,21 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from ma2rl.core.players import Player
+from ma2rl.core.trees import by_name
 from ma2rl.data.shards import Frames, Header, Shard, as_frames, ending_with, shard_paths
 from ma2rl.play.base import Source
+from ma2rl.store.migrations import ADDED_TO_SCALING
 
 
 def player_id(player: Player, *circumstances: object) -> str:
     """By its weights and not by its path, where another policy may lie later."""
     digest = hashlib.sha256(repr((type(player).__name__, *circumstances)).encode())
-    for leaf in jax.tree.leaves(player):
-        digest.update(np.asarray(leaf).tobytes())
+    for name, leaf in by_name(player).items():
+        if not name.endswith(ADDED_TO_SCALING):  # So an earlier release's recording resumes.
+            digest.update(np.asarray(leaf).tobytes())
     return digest.hexdigest()
 
 

@@ -20,6 +20,19 @@ MAX_TIME_LIMIT = 10_000
 State = TypeVar("State")
 
 
+Checksums = Mapping[str, list[list[float]]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a few random episodes showed of a user's task."""
+
+    checksums: Checksums = field(default_factory=dict, hash=False)
+    """By episode."""
+    start_alike: bool = False
+    """Whether two agents saw exactly the same at their first step."""
+
+
 @dataclass(frozen=True)
 class Adaptation:
     """What was made of another library's environment."""
@@ -37,6 +50,7 @@ class Adaptation:
     """For a flat view, the distinct shapes that agents observe."""
     has_state: bool = False
     """Whether the global state is the environment's own, and not its agents' views joined."""
+    trial: Trial = Trial()
 
 
 class Board(eqx.Module):

@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,12 @@ from ma2rl.envs.adapters.reader import Shapes
 from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.base import Adaptation, Env, check_switch
 from ma2rl.envs.checker.contract import CheckedSimulator, Heartbeat
-from ma2rl.envs.checker.survey import play_randomly
+from ma2rl.envs.checker.trial import play_trial
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.workers.processes import isolated
 
 Factory = Callable[[], Any]
 
-TRIAL_STEPS = 500
 ROWS_OPTION = "entity_rows"
 
 
@@ -113,7 +112,8 @@ def open_factory(
         with blaming(task, "to describe its agents and spaces", InputError):
             env = libraries.compiled(task, made, sides)
         if strict:  # Once it is compiled into a run, nothing looks at its values.
-            _play_trial(CheckedSimulator(on_host(task, env), lambda: None))
+            played = play_trial(CheckedSimulator(on_host(task, env), lambda: None))
+            env.adaptation = replace(env.adaptation, trial=played)
         return env
 
 
@@ -124,7 +124,7 @@ def _start(task: str, factory: Factory, sides: Sides, shapes: Shapes) -> Petting
 def _try_out(
     task: str, factory: Factory, sides: Sides, strict: bool, heartbeat: Heartbeat
 ) -> tuple[Shapes, bool, Adaptation] | None:
-    """None for a JAX environment. Else one episode shows faults early, and whether it has wins."""
+    """None for a JAX environment. Else a trial shows faults early, and whether it has wins."""
     made = _build(task, factory)
     if libraries.is_compiled(made):
         return None
@@ -138,17 +138,13 @@ def _try_out(
         simulator = PettingZoo(task, parallel, shapes)
         env = HostEnv(shapes.layout, shapes.size, False, lambda: simulator, task, True)
         inspected = CheckedSimulator(env, heartbeat, None if strict else lambda breach, step: None)
+        adaptation = libraries.adaptation(parallel, reader)
         with contextlib.suppress(*() if strict else (InputError, TrainingError)):
-            _play_trial(inspected)
-        return shapes, simulator.reports_wins, libraries.adaptation(parallel, reader)
+            adaptation = replace(adaptation, trial=play_trial(inspected))
+        return shapes, simulator.reports_wins, adaptation
     finally:
         with contextlib.suppress(Exception):
             made.close()
-
-
-def _play_trial(simulator: CheckedSimulator) -> None:
-    for _ in play_randomly(simulator, 0, TRIAL_STEPS):
-        pass
 
 
 def _build(task: str, factory: Factory) -> Any:

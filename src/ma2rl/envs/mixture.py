@@ -18,7 +18,7 @@ from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
 from ma2rl.core.trees import pad_to
 from ma2rl.core.types import Observation, Outcome, Size
-from ma2rl.envs.base import Env
+from ma2rl.envs.base import Env, Trial
 from ma2rl.envs.host import Breach, HostEnv, Simulator
 from ma2rl.envs.ranges import Count, members, ranged_options
 
@@ -47,10 +47,25 @@ def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] 
     size = Size(*np.max([env.size for env in envs], axis=0).tolist())
     # Its agents are in every episode, so only theirs are rewards that can be compared.
     smallest, has_wins = min(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
+    adaptation = dataclasses.replace(smallest.adaptation, trial=_joined_trials(envs))
     if isinstance(smallest, Env):
-        return _Compiled(envs, smallest, size, has_wins)
+        mixed = _Compiled(envs, smallest, size, has_wins)
+        mixed.adaptation = adaptation
+        return mixed
     start = functools.partial(_Hosted, envs, size)
-    return dataclasses.replace(smallest, size=size, has_wins=has_wins, start=start, task=str(task))
+    return dataclasses.replace(
+        smallest, size=size, has_wins=has_wins, start=start, task=str(task), adaptation=adaptation
+    )
+
+
+def _joined_trials(envs: Sequence[Env[Any] | HostEnv]) -> Trial:
+    trials = [env.adaptation.trial for env in envs]
+    checksums = {
+        f"{member}/{episode}": own
+        for member, trial in enumerate(trials)
+        for episode, own in trial.checksums.items()
+    }
+    return Trial(checksums, any(trial.start_alike for trial in trials))
 
 
 def _check_alike(envs: Mapping[str, Any]) -> None:
@@ -68,7 +83,7 @@ class _Compiled(Env[Mixed]):
 
     def __init__(self, envs: Sequence[Env[Any]], like: Env[Any], size: Size, wins: bool) -> None:
         self._envs, self.layout, self.size, self.has_wins = envs, like.layout, size, wins
-        self.rewards_by_agent, self.adaptation = like.rewards_by_agent, like.adaptation
+        self.rewards_by_agent = like.rewards_by_agent
 
     def reset(self, key: PRNGKeyArray) -> Mixed:
         own, theirs = jax.random.split(key)

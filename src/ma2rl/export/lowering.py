@@ -8,23 +8,35 @@ import ast
 import functools
 import itertools
 import string
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from ma2rl.core.errors import InputError
 
 OPSET = 18
+MAX_UNROLLED = 32
 
 # A value in the graph is its name. An axis length is an int, or one of JAX's symbolic sums.
 Value = str
 Length = Any
 # A `JaxprEqn`. JAX's own annotation does not say that its operands are arrays.
 Equation = Any
+# What an input holds where a caller leaves it out.
+Default = typing.Literal["true", "uniform"]
 
 SAME_IN_ONNX = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "max", "min", "neg")},
@@ -41,23 +53,32 @@ def lower(
     function: Callable[..., Sequence[jax.Array]],
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     outputs: Sequence[str],
+    optional: Mapping[str, Default],
 ) -> ModelProto:
-    """A model of `function`, which takes `inputs` as keywords and returns `outputs` in order."""
+    """A model of `function`, which takes `inputs` as keywords and returns `outputs` in order.
+
+    A caller may leave out the `optional` ones.
+    """
     traced = jax.make_jaxpr(lambda *arrays: function(**dict(zip(inputs, arrays, strict=True))))
     program = traced(*inputs.values())
-    graph = _Graph(inputs)
-    for name, value in zip(outputs, graph.call(program, list(inputs)), strict=True):
+    graph = _Graph({name: array for name, array in inputs.items() if name not in optional})
+    arguments = [
+        graph.given_or(name, array, optional[name]) if name in optional else name
+        for name, array in inputs.items()
+    ]
+    for name, value in zip(outputs, graph.call(program, arguments), strict=True):
         graph.nodes.append(helper.make_node("Identity", [value], [name]))
 
     needed, nodes = set(outputs), []
     for node in reversed(graph.nodes):  # Leaves out what is only for display.
         if needed.intersection(node.output):
             needed.update(node.input)
+            needed.update(x for each in node.attribute for n in each.g.node for x in n.input)
             nodes.append(node)
     pruned = helper.make_graph(
         nodes[::-1],
         "step",
-        list(map(_declared, inputs, inputs.values())),
+        [_declared(name, array, optional=name in optional) for name, array in inputs.items()],
         list(map(_declared, outputs, program.out_avals)),
         [tensor for tensor in graph.constants.values() if tensor.name in needed],
     )
@@ -65,9 +86,10 @@ def lower(
     return helper.make_model_gen_version(pruned, opset_imports=opsets, producer_name="ma2rl")
 
 
-def _declared(name: str, array: Any) -> ValueInfoProto:
+def _declared(name: str, array: Any, *, optional: bool = False) -> ValueInfoProto:
     shape = [length if isinstance(length, int) else str(length) for length in array.shape]
-    return helper.make_tensor_value_info(name, _onnx_type(array.dtype), shape)
+    kind = helper.make_tensor_type_proto(_onnx_type(array.dtype), shape)
+    return helper.make_value_info(name, helper.make_optional_type_proto(kind) if optional else kind)
 
 
 def _onnx_type(dtype: Any) -> int:
@@ -96,6 +118,27 @@ class _Graph:
 
     def cast(self, value: Value, dtype: Any) -> Value:
         return self.op("Cast", value, to=_onnx_type(dtype))
+
+    def given_or(self, name: str, array: jax.ShapeDtypeStruct, default: Default) -> Value:
+        """An optional input, or what stands in for it."""
+
+        def branch(kind: str, source: Value) -> GraphProto:
+            result = helper.make_tensor_value_info(f"{name}.{kind}", _onnx_type(array.dtype), None)
+            return helper.make_graph(
+                [helper.make_node(kind, [source], [result.name])], kind, [], [result]
+            )
+
+        zeros = self.op("ConstantOfShape", self.lengths(array.shape))
+        if default == "uniform":
+            stand_in = self.op("RandomUniformLike", zeros)
+        else:
+            stand_in = self.op("Not", self.cast(zeros, bool))
+        return self.op(
+            "If",
+            self.op("OptionalHasElement", name),
+            then_branch=branch("OptionalGetElement", name),
+            else_branch=branch("Identity", stand_in),
+        )
 
     def lengths(self, lengths: Sequence[Length]) -> Value:
         """Axis lengths as a vector, worked out from the inputs' shapes where they are symbolic."""
@@ -143,6 +186,8 @@ class _Graph:
                 return op(SAME_IN_ONNX[name], *xs)
             case "jit" | "custom_jvp_call":
                 return self.call(params.get("jaxpr") or params["call_jaxpr"], xs)
+            case "scan" if unrolled := self._unrolled(equation, *xs):
+                return unrolled
             case "stop_gradient" | "copy":
                 return xs[0]
             case "convert_element_type":
@@ -220,6 +265,19 @@ class _Graph:
             case "gather" if picked := self._gather(equation, *xs) or self._look_up(equation, *xs):
                 return picked
         raise InputError(f"This network uses JAX's {name} in a way that export does not cover.")
+
+    def _unrolled(self, equation: Equation, *xs: Value) -> list[Value] | None:
+        """A short loop that gives only its carry, as in a polynomial."""
+        params = equation.params
+        first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+        length, stacks = params["length"], len(equation.outvars) > params["num_carry"]
+        if stacks or not isinstance(length, int) or length > MAX_UNROLLED:
+            return None
+        carry = list(xs[first:last])
+        for index in range(length)[:: -1 if params["reverse"] else 1]:
+            items = (self.op("Gather", x, self.constant(index), axis=0) for x in xs[last:])
+            carry = self.call(params["jaxpr"], [*xs[:first], *carry, *items])
+        return carry
 
     def _on_numbers(self, dtype: Any, xs: Sequence[Value], apply: Callable[..., Value]) -> Value:
         """For operators that take no booleans."""

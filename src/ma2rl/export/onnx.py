@@ -1,4 +1,4 @@
-"""One greedy step of a batch of agents as an ONNX model, which runs without JAX."""
+"""One step of a batch of agents as an ONNX model, which runs without JAX."""
 
 import dataclasses
 import functools
@@ -11,18 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ma2rl.core.agent_ids import append_ids
 from ma2rl.core.errors import InputError, import_extra
 from ma2rl.core.spaces import decode
 from ma2rl.core.trees import by_name, host_zeros
 from ma2rl.core.types import Size, View
 from ma2rl.core.user_code import blaming
-from ma2rl.play.acting import Actor
+from ma2rl.nn.actions import Categorical
+from ma2rl.play.acting import Actor, Draws
 from ma2rl.store.policy import Policy
 from ma2rl.store.tensors import METADATA_KEY
 
-ONNX_FORMAT = 2
+ONNX_FORMAT = 3
 TOLERANCE = 1e-4
 CHECK_STEPS = 8
+OPTIONAL: Any = {"action_mask": "true", "noise": "uniform"}
+# A uniform draw is kept this far from 0 and 1, where a Gumbel or a normal one is infinite.
+MARGIN = 1e-7
 
 
 def to_onnx(policy: Policy) -> bytes:
@@ -32,7 +37,7 @@ def to_onnx(policy: Policy) -> bytes:
     step, inputs = functools.partial(_step, policy.actor()), _inputs(policy)
     with blaming(f"The algorithm {policy.blueprint.algo}", "with symbolic sizes", InputError):
         outputs = list(jax.eval_shape(step, **inputs))
-    model = lower(lambda **arrays: list(step(**arrays).values()), inputs, outputs)
+    model = lower(lambda **arrays: list(step(**arrays).values()), inputs, outputs, OPTIONAL)
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(_metadata(policy)))
     content: bytes = model.SerializeToString()
     return content
@@ -43,14 +48,21 @@ def check(content: bytes, policy: Policy) -> float:
     onnxruntime = import_extra("onnxruntime", extra="onnx", needed_for="Export")
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     actor, rng, differences = policy.actor(), np.random.default_rng(0), []
-    for batch, rows, targets in _check_sizes(policy):
+    for size in _check_sizes(policy):
+        batch, rows, targets = size
         memory = _named("memory", host_zeros(actor.network.blank_memory(rows), batch))
         for _ in range(CHECK_STEPS):
-            table: Any = rng.random((batch, rows, len(policy.layout.features)), np.float32)
+            table: Any = rng.random(
+                (batch, rows, len(policy.blueprint.network_layout.features)), np.float32
+            )
+            table = np.asarray(policy.scaling.restore(table)) if policy.scaling else table
             feed = {
-                "entities": np.asarray(policy.scaling.restore(table)) if policy.scaling else table,
+                "entities": table[..., : len(policy.layout.features)].copy(),
                 "visible": (rng.random((batch, rows)) < 0.6) | (np.arange(rows) == 0),
                 "target_rows": rng.permutation(rows)[:targets].astype(np.int32),
+                "action_mask": rng.random((batch, policy.layout.own_options + targets)) < 0.8,
+                "agent_ids": rng.integers(8, size=batch, dtype=np.int32),
+                "noise": rng.random((batch, sum(actor.blank_draws(size).counts)), np.float32),
                 **memory,
             }
             with jax.default_matmul_precision("highest"):  # A GPU's default keeps three digits.
@@ -79,16 +91,26 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
     batch, rows, targets = axes
     if not blueprint.algorithm.any_size:
         _, rows, targets = blueprint.size
+    targets = targets if blueprint.layout.targeted else 0
     memory = _named("memory", jax.eval_shape(lambda: policy.networks.actor.blank_memory(rows)))
+    draws = jax.eval_shape(lambda: policy.actor().blank_draws(Size(batch, rows, targets)))
+    options = blueprint.layout.own_options + targets
     inputs = {
         "entities": jax.ShapeDtypeStruct((batch, rows, len(blueprint.layout.features)), np.float32),
         "visible": jax.ShapeDtypeStruct((batch, rows), bool),
         "target_rows": jax.ShapeDtypeStruct((targets,), np.int32),
         **{name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for name, x in memory.items()},
+        "agent_ids": jax.ShapeDtypeStruct((batch,), np.int32),
+        "action_mask": jax.ShapeDtypeStruct((batch, options), bool),
+        "noise": jax.ShapeDtypeStruct((batch, sum(draws.counts)), np.float32),
     }
-    if not blueprint.layout.targeted:
-        del inputs["target_rows"]
-    return inputs
+    wanted = {
+        "target_rows": blueprint.layout.targeted,
+        "agent_ids": blueprint.reads_ids,
+        "action_mask": blueprint.layout.targeted or blueprint.layout.own_options,
+        "noise": policy.samples,
+    }
+    return {name: array for name, array in inputs.items() if wanted.get(name, True)}
 
 
 def _step(
@@ -96,33 +118,45 @@ def _step(
     entities: Float[Array, "batch row feature"],
     visible: Bool[Array, "batch row"],
     target_rows: Int[Array, " target"] | None = None,
+    agent_ids: Int[Array, " batch"] | None = None,
+    action_mask: Bool[Array, "batch action"] | None = None,
+    noise: Float[Array, "batch draw"] | None = None,
     **memories: Array,
 ) -> OrderedDict[str, Array]:
     """The model's outputs, by name."""
     if target_rows is None:
         target_rows = jnp.zeros(0, jnp.int32)
+    if action_mask is None:
+        action_mask = jnp.ones((visible.shape[0], 0), bool)
+    if actor.reads_ids and agent_ids is not None:
+        entities = append_ids(entities, agent_ids)
+    draws = actor.blank_draws(Size(visible.shape[0], visible.shape[1], target_rows.shape[0]))
+    if actor.sample and noise is not None:
+        draws = _from_uniform(draws, noise)
     space, blank = actor.layout.action_space, actor.network.blank_memory(visible.shape[1])
     leaves = [memories[name] for name in _named("memory", blank)]
 
-    def agent(entities: Array, visible: Array, memory: Any) -> tuple[Array, Array, Any]:
+    def agent(entities: Array, visible: Array, legal: Array, memory: Any, draws: Draws) -> Any:
         masked = jnp.where(visible[:, None], entities, 0.0)  # Eq. 1
         view = View(masked, visible, jnp.ones_like(visible), target_rows)
-        output, memory = actor.step(view, memory, actor.network.blank_noise(visible.shape[0]))
-        if space is None:
-            action = output.scores.argmax()
-        else:
-            action = actor.distribution(
-                output.scores, jnp.ones(actor.layout.own_options, bool)
-            ).best()
-        return output.scores, action, actor.network.after_action(memory, action)
+        output, memory = actor.step(view, memory, draws.noise)
+        policy, logits = actor.distribution(output.scores, legal), output.scores
+        action = policy.sample(draws.action) if actor.sample else policy.best()
+        if actor.sample and isinstance(policy, Categorical):
+            logits = policy.log_probabilities + draws.action  # So that the largest is the action.
+        return logits, action, actor.network.after_action(memory, action)
 
-    scores, action, memory = jax.vmap(agent)(
-        entities, visible, jax.tree.unflatten(jax.tree.structure(blank), leaves)
-    )
-    outputs = OrderedDict(logits=scores, **_named("next_memory", memory))
-    if space is not None:
-        outputs |= _named("action", decode(space, action))
-    return outputs
+    memory = jax.tree.unflatten(jax.tree.structure(blank), leaves)
+    logits, action, memory = jax.vmap(agent)(entities, visible, action_mask, memory, draws)
+    outputs = _named("next_memory", memory) | _named("action", decode(space, action))
+    return OrderedDict(logits=logits, **outputs)
+
+
+def _from_uniform(zeros: Draws, noise: Float[Array, "batch draw"]) -> Draws:
+    uniform = jnp.minimum(jnp.maximum(noise, MARGIN), 1 - MARGIN)
+    normals, _ = zeros.counts
+    normal = jax.scipy.special.ndtri(uniform[:, :normals])
+    return zeros.filled(normal, -jnp.log(-jnp.log(uniform[:, normals:])))
 
 
 def _named(stem: str, tree: Any) -> dict[str, Any]:
@@ -139,14 +173,15 @@ def _check_sizes(policy: Policy) -> list[Size]:
 
 
 def _metadata(policy: Policy) -> dict[str, Any]:
-    blueprint, last_action = policy.blueprint, _last_action_column(policy)
+    blueprint = policy.blueprint
     return {
         "kind": "onnx",
-        "format": 1 if last_action is None else ONNX_FORMAT,  # The lowest that describes it
+        "format": ONNX_FORMAT,
         "algo": blueprint.algo,
         "layout": dataclasses.asdict(blueprint.layout),
         "trained_size": blueprint.size._asdict(),
-        "last_action": last_action,
+        "last_action": _last_action_column(policy),
+        "mode": "sampled" if policy.samples else "greedy",
     }
 
 

@@ -12,7 +12,7 @@ from ma2rl.nn.layers import parameter
 
 # How far out a marker is put: just past the usual values, whose spread is 1.
 MARKER_DISTANCE = 2.5
-# No input goes further out, whatever a column does after it was fitted.
+# Beyond this, an input grows as a logarithm: it keeps its order, and cannot swamp a network.
 BOUND = 20.0
 
 Rows = Float[Array, "*row feature"]
@@ -26,22 +26,27 @@ class Scaling(eqx.Module):
     """Zero for a column that has never varied, and so has no known unit."""
     marker: Float[Array, " feature"]
     """A lone value far from the rest, such as 0 for "none". It equals `origin` if there is none."""
+    own_origin: Float[Array, " feature"]
+    own_gain: Float[Array, " feature"]
+    """For row 0, in a column that means something else there. Zero in every other column."""
     stretch: Float[Array, ""]
     """The gain of the geometry's offsets over that of its positions."""
+    tail: Float[Array, ""]
+    """The weight of that logarithm. It is 0 in a policy that trained on inputs cut at `BOUND`."""
     of_state: "Scaling | None" = None
 
     @staticmethod
     def uniform(features: int, gain: float = 1.0, state_size: int = 0) -> "Scaling":
-        origin = parameter(np.zeros(features))
-        stretch = parameter(np.ones(()))
+        zeros, one = parameter(np.zeros(features)), parameter(np.ones(()))
+        gains = parameter(np.full(features, gain))
         of_state = Scaling.uniform(state_size, gain) if state_size else None
-        return Scaling(origin, parameter(np.full(features, gain)), origin, stretch, of_state)
+        return Scaling(zeros, gains, zeros, zeros, zeros, one, one, of_state)
 
     def __call__(self, view: View) -> View:
         """A hidden row of zeros stays zeros: it is masked, dead or unknown."""
         known, state = view.known, view.state
         if self.of_state is not None and state is not None:
-            state = self.of_state._applied(state)
+            state = self.of_state._applied(state[..., None, :])[..., 0, :]
         return dataclasses.replace(
             view,
             entities=jnp.where(known[..., None], self._applied(view.entities), 0.0),
@@ -50,24 +55,46 @@ class Scaling(eqx.Module):
         )
 
     def misreads(self, view: View) -> Bool[Array, ""]:
-        """Whether a value is cut at the bound, or lost in a column that had never varied."""
+        """Whether a value lies past the bound, or is lost in a column that had never varied."""
         misread = (view.known[..., None] & self._lost(view.entities)).any()
         if self.of_state is not None and view.state is not None:
-            misread |= self.of_state._lost(view.state).any()
+            misread |= self.of_state._lost(view.state[..., None, :]).any()
         return misread
 
     def restore(self, scaled: Rows) -> Rows:
-        return self.origin + scaled / jnp.where(self.gain > 0, self.gain, jnp.inf)
+        """For rows of other entities."""
+        bounded = _bounded(scaled)
+        excess = jnp.sign(scaled) * jnp.expm1(self.tail * jnp.abs(scaled - bounded))
+        linear = jnp.where(self.tail > 0, bounded + excess, scaled)
+        return self.origin + linear / jnp.where(self.gain > 0, self.gain, jnp.inf)
 
     def _applied(self, rows: Rows) -> Rows:
-        marked = MARKER_DISTANCE * jnp.sign(self.marker - self.origin)
-        bounded = jnp.minimum(jnp.maximum((rows - self.origin) * self.gain, -BOUND), BOUND)
-        return jnp.where(rows == self.marker, marked, bounded)
+        origin, gain, marker = self._by_row(rows.shape[-2])
+        linear = (rows - origin) * gain
+        bounded = _bounded(linear)
+        # Finite, even where the product has overflowed.
+        excess = jnp.minimum(jnp.abs(linear - bounded), np.finfo(np.float32).max)
+        squashed = bounded + self.tail * jnp.sign(linear) * jnp.log(1 + excess)
+        return jnp.where(rows == marker, MARKER_DISTANCE * jnp.sign(marker - origin), squashed)
 
     def _lost(self, rows: Rows) -> Bool[Array, "*row feature"]:
-        distance = jnp.abs(rows - self.origin)
-        lost = (distance * self.gain > BOUND) | ((distance > 0) & (self.gain == 0))
-        return lost & (rows != self.marker)
+        origin, gain, marker = self._by_row(rows.shape[-2])
+        distance = jnp.abs(rows - origin)
+        lost = (distance * gain > BOUND) | ((distance > 0) & (gain == 0))
+        return lost & (rows != marker)
+
+    def _by_row(self, rows: int) -> tuple[Rows, Rows, Rows]:
+        """Each cell's origin, gain and marker."""
+        own = (jnp.arange(rows) == 0)[:, None] & (self.own_gain > 0)
+        return (
+            jnp.where(own, self.own_origin, self.origin),
+            jnp.where(own, self.own_gain, self.gain),
+            jnp.where(own, self.own_origin, self.marker),
+        )
+
+
+def _bounded(values: Rows) -> Rows:
+    return jnp.minimum(jnp.maximum(values, -BOUND), BOUND)
 
 
 def scaled(view: View, scaling: Scaling | None) -> View:

@@ -130,6 +130,7 @@ class Recipe:
     """Of the networks' further losses. One that is not named weighs 1."""
     loss_steps: int | None = None
     """How many steps of each chunk get those losses. None for all."""
+    reads_ids: bool = False
 
     @property
     def reward(self) -> RewardMode:

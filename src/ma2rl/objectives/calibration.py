@@ -29,48 +29,94 @@ MANY_VALUES = 20
 OUTLIER_DISTANCE = 20.0
 # Values within this many of float32's steps differ by rounding alone.
 ROUNDING_STEPS = 4
+# Row 0 is scaled apart if one scale for all rows would shrink it, or the others, this much.
+SQUASHED = 5.0
+# After this share of a run a policy could not adapt to a new gain, so columns can only wake.
+SETTLED = 0.75
 # About this many values of a rollout are read.
 SAMPLE_VALUES = 2**21
 
 Values = Float[np.ndarray, " value"]
+Table = Float[np.ndarray, "row feature"]
 
 
-def calibration_due(updates: int, total: int, *, misread: bool = False) -> bool:
-    """Often at first, or when called for, and never so late that the policy could not adapt."""
-    return (misread or updates < 16 or updates % 8 == 0) and updates <= 0.75 * total
+def calibration_due(updates: int, total: int) -> bool:
+    """Often at first, and then now and again."""
+    return (updates < 16 or updates % 8 == 0) and updates <= SETTLED * total
 
 
-def fitted(scaling: Scaling, layout: Layout, observations: Sequence[Any]) -> Scaling:
-    """To each task's rollout."""
+def fitted(
+    scaling: Scaling, layout: Layout, observations: Sequence[Any], *, settled: bool = False
+) -> Scaling:
+    """To each task's rollout. Once `settled`, no column that is being read changes."""
     of_state = scaling.of_state
     if of_state is not None:
         states = np.concatenate([np.concatenate(seen.state) for seen in observations])
         unnamed = Layout(layout.family, tuple(map(str, range(layout.state_size))))
-        of_state = calibrated(of_state, unnamed, states[np.isfinite(states).all(-1)])
-    return replace(calibrated(scaling, layout, known_rows(observations)), of_state=of_state)
+        states = states[np.isfinite(states).all(-1)]
+        of_state = calibrated(of_state, unnamed, states, states[:0], settled=settled)
+    rows = known_rows(observations)
+    return replace(calibrated(scaling, layout, *rows, settled=settled), of_state=of_state)
 
 
-def known_rows(observations: Sequence[Observation]) -> Float[np.ndarray, "row feature"]:
-    """From the first episodes of each task's rollout, the rows that the critic reads."""
+def known_rows(observations: Sequence[Observation]) -> tuple[Table, Table]:
+    """From the first episodes of each task's rollout: agents' own rows, and the known others."""
 
-    def sample(seen: Any) -> np.ndarray:
+    def sample(seen: Any) -> tuple[Table, Table]:
         envs = math.ceil(SAMPLE_VALUES / len(observations) / seen.entities[:, 0].size)
         rows, visible, present = (x[:, :envs] for x in (seen.entities, seen.visible, seen.present))
-        rows = rows[present & seen.alive[:, :envs, :, None] & (visible | rows.any(-1))]
-        return np.asarray(rows[np.isfinite(rows).all(-1)])
+        known = present & seen.alive[:, :envs, :, None] & (visible | rows.any(-1))
+        known &= np.isfinite(rows).all(-1)
+        return rows[..., 0, :][known[..., 0]], rows[..., 1:, :][known[..., 1:]]
 
-    return np.concatenate([sample(seen) for seen in observations])
+    own, others = zip(*map(sample, observations), strict=True)
+    return np.concatenate(own), np.concatenate(others)
 
 
-def calibrated(scaling: Scaling, layout: Layout, rows: Float[np.ndarray, "row feature"]) -> Scaling:
-    if not len(rows):
+def calibrated(
+    scaling: Scaling, layout: Layout, own: Table, others: Table, *, settled: bool = False
+) -> Scaling:
+    if not len(own):
         return scaling
+    own_origin, own_gain = np.array([scaling.own_origin, scaling.own_gain], float)
+    values = []
+    for column, name in enumerate(layout.features):
+        mine, theirs = (np.unique(rows[:, column]).astype(float) for rows in (own, others))
+        shared = name in layout.counted or column in _positions(layout)
+        if not (settled or shared) and (own_gain[column] or _lie_apart(mine, theirs)):
+            if not own_gain[column]:
+                own_origin[column] = _origin(mine, counted=False)
+            spread = _spread({column: mine}, own_origin, own_origin)
+            if spread and not _suits(own_gain[column], spread):
+                own_gain[column] = 1 / spread
+        values.append(theirs if own_gain[column] else np.union1d(mine, theirs))
+    own_origin, own_gain, tail = map(parameter, (own_origin, own_gain, np.ones(())))
+    scaling = replace(scaling, own_origin=own_origin, own_gain=own_gain, tail=tail)
+    return _with_columns(scaling, layout, values, settled=settled)
+
+
+def _lie_apart(own: Values, others: Values) -> bool:
+    """As where row 0 holds the agent's place in the world, and the other rows offsets from it."""
+    if not all(len(each) and _beyond_rounding(each, each[0]).any() for each in (own, others)):
+        return False  # A constant is a marker, or a value like any other.
+    own, others = _without_outliers(own), _without_outliers(others)
+    reach = max(abs(own.mean() - others.mean()), own.std(), others.std())
+    # A few of an agent's own values may lie close together by chance.
+    finest = min(own.std(), others.std()) if len(own) >= MANY_VALUES else others.std()
+    return bool(reach > SQUASHED * finest)
+
+
+def _with_columns(
+    scaling: Scaling, layout: Layout, distinct: Sequence[Values], *, settled: bool
+) -> Scaling:
     origin, gain, marker = (
         np.array(each, float) for each in (scaling.origin, scaling.gain, scaling.marker)
     )
     first_sight = not gain.any()
     for columns in _sharing_a_gain(layout):
-        values = {column: np.unique(rows[:, column]).astype(float) for column in columns}
+        values = {column: distinct[column] for column in columns}
+        if (settled and gain[columns[0]]) or not all(map(len, values.values())):
+            continue
         for column, each in values.items():
             near = np.abs(each - marker[column]) < np.abs(each - origin[column])
             if (near & (each != marker[column])).any():  # It was a value like any other.
@@ -97,7 +143,8 @@ def calibrated(scaling: Scaling, layout: Layout, rows: Float[np.ndarray, "row fe
     if (geometry := layout.geometry) and geometry.position:
         offset, position = gain[list(layout.columns([geometry.offset[0], geometry.position[0]]))]
         stretch = offset / position if position else 0.0
-    return Scaling(*map(parameter, (origin, gain, marker, np.array(stretch))))
+    fields = {"origin": origin, "gain": gain, "marker": marker, "stretch": np.array(stretch)}
+    return replace(scaling, **{name: parameter(each) for name, each in fields.items()})
 
 
 def _lengths(layout: Layout) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt32
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import mean_over_devices
+from ma2rl.core.agent_ids import with_ids
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.settings import LearnSettings
 from ma2rl.core.spaces import can_act
@@ -108,6 +109,8 @@ def update(
     pay: Float[Array, " task"] | None = None,
 ) -> tuple[Learner, tuple[Carry, ...], Report]:
     settings, actor = recipe.settings, learner.networks.actor
+    if recipe.reads_ids:
+        rollouts = list(map(_with_ids, rollouts))
     stacked = [stack_group(group, rollouts, actor, recipe.reward) for group in groups]
     pays = [take(pay, np.array(group.tasks)) for group in groups]
     histories, next_carries, estimates, tallies = zip(
@@ -228,6 +231,11 @@ def mean_by_name(several: Sequence[Metrics], weights: Sequence[int]) -> Metrics:
         return sum(w * value for w, value in pairs) / sum(w for w, _ in pairs)
 
     return {name: mean(name) for each in several for name in each}
+
+
+def _with_ids(rollout: Rollout) -> Rollout:
+    now, following = with_ids(rollout.observation), with_ids(rollout.successor)
+    return dataclasses.replace(rollout, observation=now, successor=following)
 
 
 def _part(batch: Batch, chunks: Array, squads: Squads | None, *, by_agent: bool) -> Batch:

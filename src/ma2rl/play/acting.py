@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ma2rl.core.agent_ids import with_ids
 from ma2rl.core.network import Choice, Memory, Network, Output
 from ma2rl.core.players import Move, Player
 from ma2rl.core.trees import zero_where
@@ -24,6 +26,35 @@ class Draws(eqx.Module):
     noise: Any
     action: Float[Array, "agent score"]
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of one agent's normal draws, and of its Gumbel draws."""
+        normals, gumbels = self._by_kind()
+        return sum(map(_count, normals)), sum(map(_count, gumbels))
+
+    def filled(
+        self, normal: Float[Array, "agent draw"], gumbel: Float[Array, "agent draw"]
+    ) -> "Draws":
+        """From one array of each kind, so that a generator is called once for all."""
+
+        def cut(flat: Array, arrays: list[Array]) -> Iterator[Array]:
+            spans = itertools.pairwise(itertools.accumulate(map(_count, arrays), initial=0))
+            for array, (start, stop) in zip(arrays, spans, strict=True):
+                yield flat[:, start:stop].reshape(array.shape)
+
+        normals, gumbels = map(cut, (normal, gumbel), self._by_kind())
+        noise = jax.tree.map(
+            lambda part: Choice(next(gumbels), part.chosen) if _is_choice(part) else next(normals),
+            self.noise,
+            is_leaf=_is_choice,
+        )
+        return Draws(noise, next(gumbels))
+
+    def _by_kind(self) -> tuple[list[Array], list[Array]]:
+        parts = jax.tree.leaves(self.noise, _is_choice)
+        choices = [part.gumbel for part in parts if _is_choice(part)]
+        return [part for part in parts if not _is_choice(part)], [*choices, self.action]
+
 
 class Actor(Player):
     """A network that takes a task's raw rows, and acts in the task's action space."""
@@ -34,19 +65,36 @@ class Actor(Player):
     sample: bool = eqx.field(static=True, default=False)
     exploration: Float[Array, ""] | None = None
     """The chance of a random action, if the scores are values and not a policy."""
+    reads_ids: bool = eqx.field(static=True, default=False)
 
     def blank_memory(self, size: Size) -> Memory:
         return _for_each(size.agents, self.network.blank_memory(size.rows))
 
     def draw(self, key: PRNGKeyArray, size: Size) -> Draws:
+        zeros = self.blank_draws(size)
+        if not self.sample:
+            return zeros
+        normals, gumbels = ((size.agents, count) for count in zeros.counts)
+        normal_key, gumbel_key = jax.random.split(key)
+        return zeros.filled(
+            jax.random.normal(normal_key, normals), jax.random.gumbel(gumbel_key, gumbels)
+        )
+
+    def blank_draws(self, size: Size) -> Draws:
         noise = _for_each(size.agents, self.network.blank_noise(size.rows))
-        zeros = Draws(noise, jnp.zeros((size.agents, self.layout.own_scores + size.targets)))
-        return _drawn(zeros, key) if self.sample else zeros
+        return Draws(noise, jnp.zeros((size.agents, self.layout.own_scores + size.targets)))
 
     def __call__(
-        self, observation: Observation, memory: Memory, draws: Draws, recorded: Array | None = None
+        self,
+        observation: Observation,
+        memory: Memory,
+        draws: Draws,
+        recorded: Array | None = None,
+        ids: Int[Array, " agent"] | None = None,
     ) -> Move:
         """Every agent acts on its masked view, or as `recorded`. One that is not alive forgets."""
+        if self.reads_ids:
+            observation = with_ids(observation, ids)
         output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)
         policy = self.distribution(output.scores, observation.action_mask)
         action = policy.sample(draws.action) if recorded is None else recorded
@@ -61,7 +109,7 @@ class Actor(Player):
         return self(observation, memory, draws, action)[1]
 
     def step(self, view: View, memory: Memory, noise: Any) -> tuple[Output, Memory]:
-        """One agent's network, with raw rows in and out."""
+        """One agent's network, with raw rows in and out. Any id is among the columns it gets."""
         output, memory = self.network(scaled(view, self.scaling), memory, noise)
         if output.inferred is not None and self.scaling is not None:
             output = dataclasses.replace(output, inferred=self.scaling.restore(output.inferred))
@@ -70,6 +118,9 @@ class Actor(Player):
                 output = dataclasses.replace(
                     output, doubt=output.doubt / jnp.where(gain > 0, gain, 1)
                 )
+        if output.inferred is not None and self.reads_ids:
+            inferred = output.inferred[:, : len(self.layout.features)]
+            output = dataclasses.replace(output, inferred=inferred)
         return output, memory
 
     def distribution(self, scores: Array, legal: Array) -> Distribution:
@@ -82,22 +133,9 @@ def _for_each(agents: int, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (agents, *jnp.shape(leaf))), tree)
 
 
-def _drawn(zeros: Draws, key: PRNGKeyArray) -> Draws:
-    """With one call of each generator, whatever the number of arrays."""
-    parts, structure = jax.tree.flatten(zeros.noise, lambda part: isinstance(part, Choice))
-    normal_key, gumbel_key = jax.random.split(key)
+def _is_choice(part: Any) -> bool:
+    return isinstance(part, Choice)
 
-    def like(generator: Any, key: PRNGKeyArray, arrays: list[Array]) -> Any:
-        ends = list(itertools.accumulate((math.prod(a.shape[1:]) for a in arrays), initial=0))
-        flat = generator(key, (len(zeros.action), ends[-1]))
-        spans = zip(arrays, itertools.pairwise(ends), strict=True)
-        return (flat[:, start:stop].reshape(array.shape) for array, (start, stop) in spans)
 
-    choices = [part.gumbel for part in parts if isinstance(part, Choice)]
-    normals = like(jax.random.normal, normal_key, [p for p in parts if not isinstance(p, Choice)])
-    gumbels = like(jax.random.gumbel, gumbel_key, [*choices, zeros.action])
-    parts = [
-        Choice(next(gumbels), part.chosen) if isinstance(part, Choice) else next(normals)
-        for part in parts
-    ]
-    return Draws(jax.tree.unflatten(structure, parts), next(gumbels))
+def _count(draws: Array) -> int:
+    return math.prod(draws.shape[1:])

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,8 +17,6 @@ from ma2rl.play.base import Source
 
 Mode = Literal["greedy", "sampled"]
 
-WATCHED_EPISODES = 128
-
 
 @dataclass(frozen=True)
 class Score:
@@ -32,6 +30,7 @@ class Score:
     win_rate: float | None
     """From 0 to 1, or None where the task has no wins."""
     mode: Mode = "greedy"
+    """How the policy played."""
     info: dict[str, float] = field(default_factory=dict, hash=False)
     """The mean of each number that the task reports at an episode's end."""
 
@@ -41,8 +40,6 @@ class Episodes:
     returns: Float[np.ndarray, " episode"]
     wins: Bool[np.ndarray, " episode"] | None
     info: dict[str, float] = field(default_factory=dict)
-    stalled: float = 0.0
-    """The share that lasted longest of all, with nothing new in their last third's rewards."""
 
     def score(self, task: str, *, sampled: bool = False) -> Score:
         from scipy.special import stdtrit  # Slow to import, and training does not need it.
@@ -62,28 +59,14 @@ def play_episodes(
     source: Source, player: Player, episodes: int, seed: int, reward: RewardMode, *, has_wins: bool
 ) -> Episodes:
     returns, wins, endings = np.zeros(episodes), np.zeros(episodes, bool), []
-    first: dict[int, list[float]] = collections.defaultdict(list)
     for episode, members, outcome in source.results(player, episodes, seed):
-        rewards = outcome.team_reward(members, reward)
-        np.add.at(returns, episode, rewards)
-        watched = episode < WATCHED_EPISODES
-        for number, each in zip(episode[watched].tolist(), rewards[watched].tolist(), strict=True):
-            first[number].append(each)
+        np.add.at(returns, episode, outcome.team_reward(members, reward))
         wins[episode[outcome.done & outcome.won]] = True
         if outcome.info and outcome.done.any():
             endings.append(outcome)
     # A simulator may speak of a win only when there is one.
     has_wins |= bool(wins.any())
-    return Episodes(
-        returns, wins if has_wins else None, mean_info(endings), _stalled(first.values())
-    )
-
-
-def _stalled(rewards: Collection[list[float]]) -> float:
-    """Standing still and stepping to and fro both repeat the reward of two steps before."""
-    longest = max(map(len, rewards))
-    ends = (each[-max(3, longest // 3) :] for each in rewards if len(each) == longest > 2)
-    return sum(end[2:] == end[:-2] for end in ends) / len(rewards)
+    return Episodes(returns, wins if has_wins else None, mean_info(endings))
 
 
 def mean_info(outcomes: Iterable[Outcome]) -> dict[str, float]:

@@ -100,13 +100,14 @@ def record(
     task: str,
     *,
     seed: int,
-    sample: bool = False,
+    sample: bool | None = None,
     agent: int = 0,
     run: RunSettings = DEFAULTS,
 ) -> Recording:
     """The first episode that `eval` plays with this seed."""
     policy = loaded(source)
-    ((env, player, reward),) = make_matches(policy, [task], sample=sample, run=run)
+    (match,) = make_matches(policy, [task], sample=sample, run=run)
+    env, player, reward = match
     check_geometry(task, env.layout)
     if agent >= env.size.agents:
         raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
@@ -141,7 +142,7 @@ def record(
         if isinstance(policy, str)
         else f"{policy.blueprint.algo} ({Path(source).name})",
         seed=seed,
-        sampled=sample,
+        sampled=match.sampled,
         agent=agent,
         returns=np.cumsum(
             [0, *trace.outcome.team_reward(observation.members[:-1], reward)], dtype=float

@@ -14,6 +14,7 @@ from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.stock import as_weights
 from ma2rl.backend.keys import Stream
+from ma2rl.core.agent_ids import layout_with_ids
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
 from ma2rl.core.network import ActorCritic, Network
@@ -43,6 +44,8 @@ class Blueprint:
     size: Size
     """Of the first training task. It binds only algorithms that do not suit any size."""
     scale_features: bool = True
+    reads_ids: bool = False
+    """Whether each agent is told its place in the team."""
     kin: tuple["Blueprint", ...] = ()
     """For the policy's further families."""
 
@@ -63,6 +66,11 @@ class Blueprint:
     @staticmethod
     def joined(first: "Blueprint", *others: "Blueprint") -> "Blueprint":
         return replace(first, kin=others)
+
+    @property
+    def network_layout(self) -> Layout:
+        """With every column that the networks read."""
+        return layout_with_ids(self.layout) if self.reads_ids else self.layout
 
     @property
     def algo(self) -> str:
@@ -91,7 +99,7 @@ class Blueprint:
         if self.algo not in BUILT_IN:  # Stock layers draw with JAX, which can give shapes alone.
             shapes = None
             with contextlib.suppress(Exception):  # The real build says what is wrong.
-                arguments = self.layout, self.size, self.model, _RationedGenerator(most)
+                arguments = self.network_layout, self.size, self.model, _RationedGenerator(most)
                 shapes = eqx.filter_eval_shape(lambda: self.algorithm.build(*arguments))
             if sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(shapes)) > most:
                 raise TooManyWeightsError(most)
@@ -99,7 +107,7 @@ class Blueprint:
 
     def _built(self, rng: Rng) -> ActorCritic:
         with blaming(f"The algorithm {self.algo}", "to build its networks", InputError):
-            networks = self.algorithm.build(self.layout, self.size, self.model, rng)
+            networks = self.algorithm.build(self.network_layout, self.size, self.model, rng)
         if self.algo in BUILT_IN:
             return networks
         parts = (networks.actor, networks.critic) if isinstance(networks, ActorCritic) else (None,)
@@ -115,7 +123,7 @@ class Blueprint:
         """One that treats every column alike."""
         if not self.scale_features:
             return None
-        return Scaling.uniform(len(self.layout.features), gain, self.layout.state_size)
+        return Scaling.uniform(len(self.network_layout.features), gain, self.layout.state_size)
 
     def check_fits(self, task: str, layout: Layout, size: Size) -> None:
         """Refuse a task that these weights cannot play."""

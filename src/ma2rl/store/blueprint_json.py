@@ -12,7 +12,7 @@ from ma2rl.core.spaces import space_from_json
 from ma2rl.core.types import Geometry, Layout, Size
 from ma2rl.envs.checker.layout import checked_layout
 from ma2rl.store.blueprint import MAX_FAMILIES, Blueprint
-from ma2rl.store.migrations import upgraded_settings
+from ma2rl.store.migrations import upgraded_architecture
 
 MAX_ROWS = 1_000_000
 
@@ -23,6 +23,7 @@ def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
         "model": blueprint.architecture,
         "layout": dataclasses.asdict(blueprint.layout),
         "size": blueprint.size._asdict(),
+        "reads_ids": blueprint.reads_ids,
     } | ({"kin": list(map(blueprint_as_json, blueprint.kin))} if blueprint.kin else {})
 
 
@@ -57,9 +58,8 @@ def _blueprint(metadata: dict[str, Any], version: int) -> Blueprint:
             "with --algo file.py:NAME, or algo= in Python."
         )
     fields = algorithm.fields | {"scale_features": FIELDS["scale_features"]}
-    model = upgraded_settings(metadata["model"], version)
-    if version == 1:  # It stored every algorithm's settings.
-        model = {name: value for name, value in model.items() if name in fields}
+    model = upgraded_architecture(metadata["model"], version, fields)
     size = {name: parse_count(name, n, high=MAX_ROWS) for name, n in metadata["size"].items()}
     layout = layout_from_json(metadata["layout"])
-    return Blueprint.of(algorithm, converted(model, fields), layout, Size(**size))
+    blueprint = Blueprint.of(algorithm, converted(model, fields), layout, Size(**size))
+    return dataclasses.replace(blueprint, reads_ids=metadata.get("reads_ids") is True)

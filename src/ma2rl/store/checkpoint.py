@@ -8,12 +8,14 @@ from typing import Any
 from ma2rl.core.errors import DamagedFileError, InputError
 from ma2rl.store import Blueprint
 from ma2rl.store.blueprint_json import blueprint_as_json, blueprint_from_json
-from ma2rl.store.migrations import checkpoint_from_format_1
+from ma2rl.store.migrations import checkpoint_from_format_1, checkpoint_from_format_2
 from ma2rl.store.tensors import TensorFormat
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 PREVIOUS_FILE = "checkpoint-previous.safetensors"
-CHECKPOINT_FORMAT = TensorFormat("checkpoint", version=2, upgrades={1: checkpoint_from_format_1})
+CHECKPOINT_FORMAT = TensorFormat(
+    "checkpoint", version=3, upgrades={1: checkpoint_from_format_1, 2: checkpoint_from_format_2}
+)
 
 
 @dataclass(frozen=True)

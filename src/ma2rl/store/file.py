@@ -8,16 +8,19 @@ import jax
 import numpy as np
 
 from ma2rl.core.errors import InputError, unknown
+from ma2rl.core.fields import parse_share
 from ma2rl.core.paths import user_path
-from ma2rl.core.settings import checked
+from ma2rl.core.settings import RewardMode, checked
 from ma2rl.store.blueprint import Blueprint, TooManyWeightsError
 from ma2rl.store.blueprint_json import blueprint_as_json, blueprint_from_json, unknown_policy
-from ma2rl.store.migrations import policy_from_format_1
+from ma2rl.store.migrations import policy_from_format_1, scaling_from_format_2
 from ma2rl.store.policy import Policy
 from ma2rl.store.tensors import TensorFormat
 
 POLICY_FILE = "policy.safetensors"
-POLICY_FORMAT = TensorFormat("policy", version=2, upgrades={1: policy_from_format_1})
+POLICY_FORMAT = TensorFormat(
+    "policy", version=3, upgrades={1: policy_from_format_1, 2: scaling_from_format_2}
+)
 PRETRAINED_PREFIX = "pretrained:"
 PRETRAINED_FOLDER = Path(__file__).parents[1] / "pretrained"
 BYTES_PER_WEIGHT = 4
@@ -26,6 +29,8 @@ BYTES_PER_WEIGHT = 4
 def save_policy(policy: Policy, path: Path, *, steps: int | None = None, **more: Any) -> None:
     """`steps` is how far the run that saves it has come."""
     trained: dict[str, Any] = {"reward": policy.reward, "team": policy.trained_as, "steps": steps}
+    trained["epsilon"] = policy.epsilon
+    trained["samples"] = [name for name, each in policy.by_family.items() if each.samples]
     if policy.kin:
         trained["kin_rewards"] = [each.reward for each in policy.kin]
     POLICY_FORMAT.write(path, _arrays(policy), blueprint_as_json(policy.blueprint) | trained | more)
@@ -47,14 +52,23 @@ def load_policy(source: str | os.PathLike[str]) -> Policy:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
         raise InputError(f"{path} holds weights that are not finite.")
     metadata, kin = POLICY_FORMAT.read_metadata(path), arrays.pop("kin")
-    rewards = metadata.get("reward", "mean"), *metadata.get("kin_rewards", ())
+    team, rewards = read_training(path)
+    epsilon = None if (given := metadata.get("epsilon")) is None else parse_share("epsilon", given)
     members = []
     for blueprint, own, reward in zip(blueprints, (arrays, *kin), rewards, strict=True):
-        trained = checked({"reward": reward, "team": metadata.get("team", "")})
+        samples = blueprint.layout.family in metadata.get("samples", ())
         members.append(
-            Policy(blueprint, own["networks"], own["scaling"], trained["reward"], trained["team"])
+            Policy(blueprint, own["networks"], own["scaling"], reward, team, samples, epsilon)
         )
     return Policy.joined(*members)
+
+
+def read_training(source: str | os.PathLike[str]) -> tuple[str, list[RewardMode]]:
+    """The `team` of a policy's run, and each family's `reward`."""
+    metadata = POLICY_FORMAT.read_metadata(_locate(source))
+    rewards = metadata.get("reward", "mean"), *metadata.get("kin_rewards", ())
+    team = checked({"team": metadata.get("team", "")})["team"]
+    return team, [checked({"reward": reward})["reward"] for reward in rewards]
 
 
 def read_blueprint(source: str | os.PathLike[str]) -> Blueprint:

@@ -88,6 +88,18 @@ def read_memory(memory: Any, agents: int, shapes: Any, with_another_row: Any) ->
     return jax.tree.map(read, shapes, with_another_row, memory)
 
 
+def read_ids(given: ArrayLike | None, agents: int, *, required: bool) -> np.ndarray:
+    if given is None and required:
+        raise InputError(
+            "This policy tells its agents apart by their ids, and here one acts alone. "
+            "Pass its place in the team, as in agent_ids=[0]."
+        )
+    ids = as_numbers("agent_ids", np.arange(agents) if given is None else given)
+    if ids.shape != (agents,) or not ((ids >= 0) & (ids < 2**24) & (ids == ids.round())).all():
+        raise InputError(f"agent_ids must be {agents} whole numbers from 0 up, one for each agent.")
+    return ids.astype(np.int32)
+
+
 def as_numbers(name: str, values: ArrayLike, dtype: Any = np.float32) -> np.ndarray:
     try:
         return np.asarray(values, dtype)

@@ -1,6 +1,6 @@
 """What earlier formats meant, in today's terms. Files are upgraded as they are read."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ Arrays = dict[str, np.ndarray]
 Expected = Mapping[str, Any]
 """By name, something with the shape and type that today's format has."""
 
-# Format 1 had none of these settings, and behaved as they say.
-IMPLIED_BY_FORMAT_1 = {
+# Each format lacked these settings, and behaved as they say.
+IMPLIED_BY_FORMAT_2 = {"agent_ids": False}
+IMPLIED_BY_FORMAT_1 = IMPLIED_BY_FORMAT_2 | {
     "tracks": False,
     "hidden_norm": False,
     "scale_features": False,
@@ -20,17 +21,34 @@ IMPLIED_BY_FORMAT_1 = {
     "squad": 0,
     "breakout": False,
 }
-# Nor had it these, whose defaults do what it did.
+# Nor had format 1 these, whose defaults do what it did.
 LATER_SETTINGS = (
     *("eval_sample", "reward", "team", "opponent"),
     *("data", "imitation", "imitation_temperature", "imitation_weight"),
 )
 # Its value normaliser never used a smaller variance.
 FORMAT_1_MIN_VARIANCE = 0.01
+# The arrays that format 2 lacked.
+ADDED_TO_SCALING = (".tail", ".own_origin", ".own_gain")
 
 
 def upgraded_settings(values: Mapping[str, Any], version: int) -> dict[str, Any]:
-    return {**(IMPLIED_BY_FORMAT_1 if version == 1 else {}), **values}
+    implied: dict[int, Any] = {1: IMPLIED_BY_FORMAT_1, 2: IMPLIED_BY_FORMAT_2}
+    return {**implied.get(version, {}), **values}
+
+
+def upgraded_architecture(
+    values: Mapping[str, Any], version: int, known: Container[str]
+) -> Mapping[str, Any]:
+    """A policy of format 1 stored every algorithm's settings."""
+    if version > 1:
+        return values
+    return {name: x for name, x in upgraded_settings(values, version).items() if name in known}
+
+
+def fine_tunes_keep_sides(version: int) -> bool:
+    """Whether a study's fine-tunes take their source's `team` and `reward`."""
+    return version > 2
 
 
 def format_1_defaults(task: str, algo: str) -> dict[str, Any]:
@@ -66,6 +84,18 @@ def checkpoint_from_format_1(arrays: Arrays, expected: Expected) -> Arrays:
         else:
             upgraded[name] = array
     return upgraded
+
+
+def scaling_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
+    """Inputs were cut at the bound, and row 0 was scaled as the others are."""
+    scalings = {name: like for name, like in expected.items() if "scaling." in name}
+    return _zeros(scalings, *ADDED_TO_SCALING) | arrays
+
+
+def checkpoint_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
+    """Nor did a breakout keep a policy to fall back on."""
+    added = (name for name in expected if "breakout.kept" in name or "breakout.shaped" in name)
+    return _zeros(expected, *added) | scaling_from_format_2(arrays, expected)
 
 
 def _zeros(expected: Expected, *endings: str) -> Arrays:

@@ -26,7 +26,7 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.play.acting import Actor
 from ma2rl.store.blueprint import Blueprint
-from ma2rl.store.inputs import read_memory, read_team
+from ma2rl.store.inputs import read_ids, read_memory, read_team
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,10 @@ class Policy:
     """As it trained, and so as it is scored."""
     trained_as: str = dataclasses.field(default="", repr=False)
     """The `--team` of its run."""
+    samples: bool = dataclasses.field(default=False, repr=False)
+    """Whether it samples its actions by default, and does not act greedily."""
+    epsilon: float | None = dataclasses.field(default=None, repr=False)
+    """If it learned by Q-learning, the last chance of a random action. Sampling keeps that."""
     kin: tuple["Policy", ...] = dataclasses.field(default=(), repr=False)
     """For its further families, if it trained on several."""
 
@@ -65,10 +69,19 @@ class Policy:
         """With a `gain` of 0 it is blind until calibrated, and so plays alike in any units."""
         return Policy(blueprint, blueprint.build(seed), blueprint.scaling(gain))
 
-    def actor(self, *, sample: bool = False) -> Actor:
-        chance: Any = self.blueprint.algorithm.objective().exploration(progress=1)
+    def actor(self, *, sample: bool | None = None) -> Actor:
+        sample, chance = bool(self.samples if sample is None else sample), self.epsilon
+        if chance is None:
+            chance = self.blueprint.algorithm.objective().exploration(progress=1)
         exploration = None if chance is None else parameter(np.array(chance))
-        return Actor(self.networks.actor, self.scaling, self.layout, sample, exploration)
+        return Actor(
+            self.networks.actor,
+            self.scaling,
+            self.layout,
+            sample,
+            exploration,
+            self.blueprint.reads_ids,
+        )
 
     @property
     def layout(self) -> Layout:
@@ -84,6 +97,8 @@ class Policy:
         action_mask: Any = None,
         target_rows: ArrayLike | None = None,
         present: ArrayLike | None = None,
+        agent_ids: ArrayLike | None = None,
+        sample: bool | None = None,
         rng: np.random.Generator | None = None,
     ) -> tuple[Any, Any]:
         """One step of any number of agents: their actions, and the memory for their next step.
@@ -104,7 +119,11 @@ class Policy:
             target_rows: `[target]` or `[agent, target]`: the rows that the last actions act on.
                 A policy with targeted actions needs it.
             present: `[agent, row]`, false for padding. Without it, every row is an entity.
-            rng: Sample with this generator, as in training, in place of acting greedily.
+            agent_ids: `[agent]`: each one's place in the whole team, from 0. Without it, they are
+                the whole team, in order. Only a policy whose agents started out alike reads it.
+            sample: Whether to sample, as in training, or to act greedily. Without it, as `samples`
+                says.
+            rng: Sample with this generator.
         """
         observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
         agents, rows = observation.visible.shape
@@ -112,18 +131,26 @@ class Policy:
         # Agents act one by one, so only the rest of the size can bind the weights.
         own_size = size._replace(agents=self.blueprint.size.agents)
         self.blueprint.check_fits("this input", self.layout, own_size)
+        ids = None
+        if self.blueprint.reads_ids:
+            lone = memory is None and agents == 1 < self.blueprint.size.agents
+            ids = read_ids(agent_ids, agents, required=lone)
         memory = read_memory(memory, agents, *map(self._memory_shapes, (rows, rows + 1)))
-        key = np.zeros(2, np.uint32) if rng is None else rng.integers(2**32, size=2, dtype="uint32")
-        step = _compiled_step()(self._actors[rng is not None], size, observation, memory, key)
+        sample = bool(self.samples or rng is not None if sample is None else sample)
+        key = np.zeros(2, np.uint32)
+        if sample:
+            key = np.random.default_rng(rng).integers(2**32, size=2, dtype="uint32")
+        step = _compiled_step()(self._actors[sample], size, observation, memory, key, ids)
         codes, memory = jax.tree.map(np.array, step)
         return decode(self.layout.action_space, codes), memory
 
-    def team(self, env: Any, *, sample: bool = False, agents: str | None = None) -> Team:
+    def team(self, env: Any, *, sample: bool | None = None, agents: str | None = None) -> Team:
         """This policy as a player of `env`, with that library's own observations and actions.
 
         Args:
             env: Any environment that a factory may return.
-            sample: Sample actions, as in training, in place of acting greedily.
+            sample: Whether to sample, as in training, or to act greedily. Without it, as `samples`
+                says.
             agents: Those that it plays, as a shell pattern. Without it, as it trained. Only a
                 policy with entity rows can take another. One side's actions come as a dict.
         """
@@ -149,7 +176,7 @@ class Policy:
     @functools.cached_property
     def _actors(self) -> tuple[Actor, Actor]:
         """Greedy and sampling, on the device, so that a step does not copy the weights."""
-        return jax.device_put(self.actor()), jax.device_put(self.actor(sample=True))
+        return jax.device_put(self.actor(sample=False)), jax.device_put(self.actor(sample=True))
 
     @functools.cached_property
     def _memory_shapes(self) -> Callable[[int], Any]:
@@ -159,8 +186,15 @@ class Policy:
 
 @functools.cache
 def _compiled_step() -> Any:
-    def step(actor: Actor, size: Size, observation: Observation, memory: Any, key: Array) -> Any:
-        decision, memory, _ = actor(observation, memory, actor.draw(as_key(key), size))
+    def step(
+        actor: Actor,
+        size: Size,
+        observation: Observation,
+        memory: Any,
+        key: Array,
+        ids: Array | None,
+    ) -> Any:
+        decision, memory, _ = actor(observation, memory, actor.draw(as_key(key), size), ids=ids)
         return decision.action, memory
 
     return runtime.jit(step, static_argnums=1)

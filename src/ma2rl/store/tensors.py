@@ -27,7 +27,7 @@ class TensorFormat:
     kind: str
     version: int
     upgrades: Mapping[int, Callable[[Arrays, Expected], Arrays]]
-    """From each earlier version to this one."""
+    """From each earlier version to the next."""
 
     def write(
         self, path: Path, tree: Any, metadata: dict[str, Any], backup: Path | None = None
@@ -63,8 +63,9 @@ class TensorFormat:
     def read_tree(self, path: Path, template: Tree) -> Tree:
         """The file's arrays, each checked against its place in `template`."""
         metadata, stored = self.read_metadata(path), _read_arrays(path)
-        expected, upgrade = by_name(template), self.upgrades.get(metadata["format"])
-        arrays = upgrade(stored, expected) if upgrade else stored
+        expected, arrays = by_name(template), stored
+        for version in range(int(metadata["format"]), self.version):
+            arrays = self.upgrades[version](arrays, expected)
         for name, like in expected.items():
             if name not in arrays:
                 raise InputError(f"{path} lacks the array {name}.")

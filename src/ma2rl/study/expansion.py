@@ -28,6 +28,7 @@ from ma2rl.training.config import (
     CONFIG_FORMAT,
     complete,
     inherited_architecture,
+    inherited_sides,
     own_settings,
     with_run,
 )
@@ -94,8 +95,9 @@ def _expand(
             # Some defaults come from the data, which a finished run no longer needs.
             values = own_settings(out / folder) | {"init_from": ""} | values
         if choice.source is None:
-            inherited = inherited_architecture(values, out and out / folder)
-            return complete(values, inherited, defaults_of=defaults_of)
+            own = out and out / folder
+            inherited = inherited_architecture(values, own), inherited_sides(values, own)
+            return complete(values, *inherited, defaults_of=defaults_of)
         for seed in seeds:
             if (
                 folder := run_folder(algo, choice.source, choice.source_variant, seed)
@@ -103,7 +105,8 @@ def _expand(
                 raise InputError(
                     f"{choice.source!r} has no run of {algo} with seed {seed} to tune."
                 )
-        return complete(values, sources[folder].settings.architecture, defaults_of=defaults_of)
+        source = sources[folder].settings
+        return complete(values, source.architecture, source.sides, defaults_of=defaults_of)
 
     runs = []
     for choice, algo in itertools.product(variants, algos):

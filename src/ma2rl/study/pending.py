@@ -7,13 +7,12 @@ from pathlib import Path
 from ma2rl.core.errors import InputError
 from ma2rl.core.settings import MACHINE_SETTINGS
 from ma2rl.core.toml import located
-from ma2rl.envs import AnyEnv
-from ma2rl.store import POLICY_FILE, Blueprint, Policy, load_policy
+from ma2rl.store import POLICY_FILE, Blueprint, load_policy
 from ma2rl.study.plan import PLAN_FILE, PlannedRun, read_plan
 from ma2rl.training.config import holds_run, with_run
 from ma2rl.training.folder import RunFolder
 from ma2rl.training.job import Job
-from ma2rl.training.opponents import env_maker
+from ma2rl.training.opponents import Opener
 from ma2rl.training.settings import Settings
 
 
@@ -36,10 +35,11 @@ def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -
     last_swept = {run.folder: run for run in read_plan(out)} if planned else {}
 
     by_folder = {run.folder: run for run in runs}
-    unfinished = {}
+    jobs, unfinished = _Jobs(by_folder, out, check_memory), {}
     for run in runs:
         folder, settings = RunFolder(out / run.folder), _with_source(run, out)
         folder.check_accepts(settings)
+        folder.check_same_sources(settings.run, jobs.opener(run), note=lambda message: None)
         ancestor = run
         while ancestor.source_folder and folder.holds(POLICY_FILE):
             ancestor = by_folder[ancestor.source_folder]
@@ -48,7 +48,6 @@ def find_pending(runs: Sequence[PlannedRun], out: Path, *, check_memory: bool) -
             folder.position()  # Refuses a damaged checkpoint.
             unfinished[run.folder] = settings
 
-    jobs = _Jobs(by_folder, out, check_memory)
     pending = []
     for name, settings in unfinished.items():
         run = by_folder[name]
@@ -64,21 +63,17 @@ class _Jobs:
     def __init__(self, runs: dict[Path, PlannedRun], out: Path, check_memory: bool) -> None:
         self._runs, self._out, self._check_memory = runs, out, check_memory
         self._jobs: dict[Path, Job] = {}
-        self._envs: dict[tuple[str, ...], AnyEnv] = {}
+        self._openers: dict[tuple[str, str], Opener] = {}
+
+    def opener(self, run: PlannedRun) -> Opener:
+        own = run.settings.run
+        return self._openers.setdefault((own.team, own.opponent), Opener(own))
 
     def checked(self, run: PlannedRun) -> Job:
-        def env(task: str, /, *, itself: Policy | None = None) -> AnyEnv:
-            own = run.settings.run
-            if itself is not None:
-                return env_maker(own)(task, itself=itself)
-            if (key := (task, own.team, own.opponent)) not in self._envs:
-                self._envs[key] = env_maker(own)(task)
-            return self._envs[key]
-
         if (key := run.folder.parent) not in self._jobs:
             blueprint = self._inherited(run)
             with located(f"the experiment {run.name!r}, with {run.algo}"):
-                self._jobs[key] = Job.checked(run.settings, env, blueprint)
+                self._jobs[key] = Job.checked(run.settings, self.opener(run), blueprint)
                 if self._check_memory:
                     self._jobs[key].check_memory()
         return self._jobs[key]

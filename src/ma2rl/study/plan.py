@@ -18,7 +18,7 @@ from ma2rl.training.config import CONFIG_FORMAT
 from ma2rl.training.settings import Settings
 
 PLAN_FILE = "plan.json"
-PLAN_FORMAT = 2
+PLAN_FORMAT = 3
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from ma2rl.core.fields import converted, fields_of
 from ma2rl.core.paths import PathLike, user_path
 from ma2rl.core.settings import FIELDS, MACHINE_SETTINGS, RunSettings
 from ma2rl.core.toml import located, read_toml
-from ma2rl.store.migrations import format_1_defaults, upgraded_settings
+from ma2rl.store.migrations import fine_tunes_keep_sides, format_1_defaults, upgraded_settings
 from ma2rl.training.settings import BUILT_IN_FIELDS, Settings, may_be_plug_in, precheck
 
 CONFIG_FILE = "config.toml"
 METRICS_FILE = "metrics.jsonl"
-CONFIG_FORMAT = 2
+CONFIG_FORMAT = 3
 MAX_TASKS = 256
 
 
@@ -63,7 +63,7 @@ def resolve(
     for name in own.keys() & {"tasks", "eval_tasks"}:
         if _same_tasks(chosen[name], own[name]):
             chosen[name] = own[name]  # As its metrics know them.
-    settings = complete(chosen, inherited_architecture(chosen, out))
+    settings = complete(chosen, inherited_architecture(chosen, out), inherited_sides(chosen, out))
     # Format 1 listed every algorithm's settings.
     deliberate = given if config and read_toml(config, CONFIG_FORMAT)[1] == 1 else stored | given
     return dataclasses.replace(settings, unread=settings.ignored(deliberate))
@@ -73,9 +73,7 @@ def inherited_architecture(chosen: Mapping[str, Any], out: PathLike | None) -> d
     """That of the policy to fine-tune. A run that has saved in `out` no longer needs the source."""
     if not chosen.get("init_from"):
         return {}
-    own = own_settings(out)
-    if own.get("init_from") and same_policy(own["init_from"], chosen["init_from"]):
-        begun = Settings.from_values(own)
+    if begun := _begun_fine_tune(chosen, out):
         return {"algo": begun.run.algo, **begun.architecture}
 
     # Imported late: mistakes in settings are reported without waiting for JAX.
@@ -86,6 +84,24 @@ def inherited_architecture(chosen: Mapping[str, Any], out: PathLike | None) -> d
     return {
         "algo": chosen["algo"] if named == blueprint.algo else blueprint.algo
     } | blueprint.architecture
+
+
+def inherited_sides(chosen: Mapping[str, Any], out: PathLike | None) -> dict[str, Any]:
+    """The `team` and `reward` of the policy to fine-tune: with others, it plays another game."""
+    if not chosen.get("init_from"):
+        return {}
+    if begun := _begun_fine_tune(chosen, out):
+        return begun.sides
+    from ma2rl.store.file import read_training
+
+    team, (reward, *others) = read_training(chosen["init_from"])
+    return {"team": team, "reward": reward if set(others) <= {reward} else "auto"}
+
+
+def _begun_fine_tune(chosen: Mapping[str, Any], out: PathLike | None) -> Settings | None:
+    own = own_settings(out)
+    begun = own.get("init_from") and same_policy(own["init_from"], chosen["init_from"])
+    return Settings.from_values(own) if begun else None
 
 
 def same_policy(one: str, other: str) -> bool:
@@ -99,10 +115,11 @@ def same_policy(one: str, other: str) -> bool:
 def complete(
     chosen: Mapping[str, Any],
     inherited: Mapping[str, Any] | None = None,
+    sides: Mapping[str, Any] | None = None,
     *,
     defaults_of: int = CONFIG_FORMAT,
 ) -> Settings:
-    """Fill in the architecture of the policy to fine-tune, if any, and then the preset."""
+    """Fill in the architecture and the `sides` of any policy to fine-tune, and then the preset."""
     _check_tasks(chosen)
     values = {**chosen, **(inherited or {})}
     algorithm = find_algorithm(values.get("algo", RunSettings.algo))
@@ -127,7 +144,9 @@ def complete(
     defaults = first if all(each == first for each in others) else {}
     if defaults_of == 1:
         defaults = format_1_defaults(next(iter(tasks), ""), algorithm.name)
-    shared = PAPER_PRESET if preset == "paper" else defaults
+    shared = upgraded_settings(PAPER_PRESET if preset == "paper" else defaults, max(defaults_of, 2))
+    if sides and fine_tunes_keep_sides(defaults_of):
+        values = {**sides, **values}
     # A plug-in's setting may have the name of one of ours, and another meaning.
     own = () if issubclass(algorithm.settings, LayerSettings) else fields_of(algorithm.settings)
     shared = {name: value for name, value in shared.items() if name not in own}

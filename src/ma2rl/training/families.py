@@ -62,14 +62,23 @@ class Trainers:
         by_family = map(Trainer.held_out_losses, self._each, _members(state))
         return {task: losses for each in by_family for task, losses in each.items()}
 
+    def longest_episodes(self, state: TrainState) -> dict[str, int]:
+        """By family, in steps."""
+        return {
+            family: max(int(np.max(history.longest)) for history in own.learner.histories)
+            for family, own in zip(self._job.families, _members(state), strict=True)
+        }
+
     def policy(self, state: TrainState, seed_index: int) -> Policy:
+        """It plays as it has trained: by sampling, unless it has only imitated."""
         members = []
         for family, own in zip(self._job.families.values(), _members(state), strict=True):
-            networks, scaling = take(
-                jax.device_get((own.learner.networks, own.learner.scaling)), seed_index
-            )
-            side = family.settings.run.team
-            members.append(Policy(family.blueprint, networks, scaling, family.reward, side))
+            weights = jax.device_get(own.weights)
+            weights = own.breakout.better_of(weights) if own.breakout else weights
+            networks, scaling = take(weights, seed_index)
+            trained = family.reward, family.settings.run.team, bool(family.envs)
+            epsilon = family.recipe.objective.exploration(progress=1)
+            members.append(Policy(family.blueprint, networks, scaling, *trained, epsilon))
         return Policy.joined(*members)
 
 

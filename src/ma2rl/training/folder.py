@@ -6,7 +6,7 @@ after any crash the metrics reach the checkpoint, and a run whose policy is fina
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ import tomli_w
 
 from ma2rl.core.errors import DamagedFileError, InputError
 from ma2rl.core.fields import converted
-from ma2rl.core.paths import write_atomically
-from ma2rl.core.settings import FIELDS, MACHINE_SETTINGS
+from ma2rl.core.paths import user_path, write_atomically
+from ma2rl.core.settings import FIELDS, MACHINE_SETTINGS, RunSettings
 from ma2rl.core.task_names import standard_name, standard_names
 from ma2rl.data.reading import fingerprint
-from ma2rl.data.shards import numbered_shards
+from ma2rl.data.shards import numbered_shards, shard_paths
 from ma2rl.envs import check_distinct
 from ma2rl.store import POLICY_FILE, Blueprint, Policy, save_policy
 from ma2rl.store.checkpoint import (
@@ -35,7 +35,9 @@ from ma2rl.store.file import POLICY_FORMAT, read_blueprint
 from ma2rl.store.migrations import LATER_SETTINGS
 from ma2rl.training.best import BEST_FILE
 from ma2rl.training.config import CONFIG_FILE, CONFIG_FORMAT, METRICS_FILE, read_config, same_policy
+from ma2rl.training.opponents import Opener
 from ma2rl.training.settings import Settings
+from ma2rl.training.task_file import TaskFile
 from ma2rl.training.trainer import TrainState
 
 
@@ -95,11 +97,19 @@ class RunFolder:
                 + (self.policy_damage() or advice)
             )
 
-    def check_same_data(self, given: str) -> None:
-        if given and (position := self.position()).updates and position.data != given:
+    def check_same_sources(
+        self, run: RunSettings, tasks: Opener, note: Callable[[str], object]
+    ) -> None:
+        """Refuse tasks or data that have changed. A finished run's data may be gone."""
+        task_file = TaskFile(self.path, run)
+        known = filter(task_file.knows, (*run.tasks, *run.eval_tasks))
+        task_file.check({task: tasks(task) for task in known}, tasks.afresh, note)
+        if not (run.data and all(shard_paths(user_path(each)) for each in run.data)):
+            return
+        if (position := self.position()).updates and position.data != fingerprint(run.data):
             raise InputError(
-                f"The recorded play has changed since the run in {self.path} began, so it cannot "
-                "go on. Restore the data, or fine-tune with --init-from and another --out."
+                f"The recorded play has changed since the run in {self.path} began. "
+                "Restore the data, or choose another --out, perhaps with --init-from."
             )
 
     def is_finished(self, settings: Settings) -> bool:
@@ -133,14 +143,16 @@ class RunFolder:
         assert checkpoint, "Only a run that has saved is restored."
         return CHECKPOINT_FORMAT.read_tree(checkpoint.path, template)
 
-    def begin(self, settings: Settings, position: Position) -> None:
-        """Write the settings, and drop the metrics of updates that no checkpoint kept."""
-        kept = []
+    def metrics_until(self, position: Position) -> Iterator[dict[str, Any]]:
         for line in _lines(self.path) if position.updates else ():
             if line["steps"] <= position.steps:
-                kept.append(_text(line))
+                yield line
             if line["steps"] >= position.steps:
                 break  # What follows was never synced, and a power cut may have garbled it.
+
+    def begin(self, settings: Settings, position: Position) -> None:
+        """Write the settings, and drop the metrics of updates that no checkpoint kept."""
+        kept = list(map(_text, self.metrics_until(position)))
         if (checkpoint := self.checkpoint()) and checkpoint.damage:
             # Else the next save would keep the damaged one in place of this.
             checkpoint.path.replace(self.path / CHECKPOINT_FILE)
@@ -152,11 +164,13 @@ class RunFolder:
         with (self.path / METRICS_FILE).open("ab") as file:
             file.write(_text(line))
 
-    def save(self, policy: Policy, state: TrainState, position: Position) -> None:
+    def save_checkpoint(self, state: TrainState, position: Position, blueprint: Blueprint) -> None:
         with (self.path / METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
-        save_checkpoint(self.path, state, position, policy.blueprint)
-        save_policy(policy, self.path / POLICY_FILE, steps=position.steps)
+        save_checkpoint(self.path, state, position, blueprint)
+
+    def save_policy(self, policy: Policy, steps: int | None) -> None:
+        save_policy(policy, self.path / POLICY_FILE, steps=steps)
 
     def policy_damage(self) -> str | None:
         try:

@@ -41,7 +41,7 @@ def measure_inference(
     *,
     episodes: int,
     seed: int,
-    sample: bool = False,
+    sample: bool | None = None,
     run: RunSettings = DEFAULTS,
 ) -> list[Inference]:
     """One result for each task, over the episodes that `score` plays."""

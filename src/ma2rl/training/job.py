@@ -45,9 +45,12 @@ class FamilyJob:
         """`blueprint` is the family's, if a policy to go on from has one."""
         sources = _named(envs, recorded)
         first = next(iter(sources.values()))
-        blueprint = blueprint or Blueprint.of(
-            settings.algorithm, settings.values(), first.layout, first.size
-        )
+        if blueprint is None:
+            alike = any(each.adaptation.trial.start_alike for each in sources.values())
+            blueprint = replace(
+                Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
+                reads_ids=settings.learn.agent_ids and alike,
+            )
         for task, source in sources.items():
             blueprint.check_fits(task, source.layout, source.size)
             if source.layout.state_size != blueprint.layout.state_size:
@@ -90,7 +93,8 @@ class FamilyJob:
             replace(self.settings.learn, reward=self.reward),
             self.blueprint.layout.action_space,
         )
-        return recipe_of(self.blueprint.algorithm, learn, self.settings.own, space)
+        recipe = recipe_of(self.blueprint.algorithm, learn, self.settings.own, space)
+        return replace(recipe, reads_ids=self.blueprint.reads_ids)
 
     def against_itself(self, make_env: EnvMaker) -> "FamilyJob":
         stand_in = Policy(self.blueprint, self.shapes, self.blueprint.scaling())
@@ -103,7 +107,8 @@ class Job:
 
     settings: Settings
     families: dict[str, FamilyJob]
-    eval_envs: dict[str, AnyEnv]
+    envs: dict[str, AnyEnv]
+    """Every task, to train or to evaluate on. In self-play, these have their default opponent."""
     data_fingerprint: str
 
     @staticmethod
@@ -128,8 +133,7 @@ class Job:
             )
             for family in _families(trained, recorded)
         }
-        scored = {task: envs[task] for task in run.eval_tasks}
-        job = Job(settings, families, scored, fingerprint(run.data))
+        job = Job(settings, families, envs, fingerprint(run.data))
         job._check_trunks(blueprint)
         for task, source in _named(envs, recorded).items():
             if (own := families.get(source.layout.family)) is None:
@@ -139,11 +143,17 @@ class Job:
                 )
             own.blueprint.check_fits(task, source.layout, source.size)
             if own.blueprint.algo not in BUILT_IN:
-                check_shapes(own.blueprint.algo, own.shapes, own.blueprint.layout, source.size)
+                check_shapes(
+                    own.blueprint.algo, own.shapes, own.blueprint.network_layout, source.size
+                )
         if not run.self_play:
             return job
         # Training replaces the opponent's weights. Evaluation keeps the default opponent.
         return replace(job, families={n: x.against_itself(make_env) for n, x in families.items()})
+
+    @property
+    def eval_envs(self) -> dict[str, AnyEnv]:
+        return {task: self.envs[task] for task in self.settings.run.eval_tasks}
 
     @property
     def blueprint(self) -> Blueprint:
@@ -152,10 +162,11 @@ class Job:
     def check_memory(self, seeds: int = 1) -> None:
         for each in self.families.values():
             sizes = [source.size for source in each.sources]
-            check_memory(self.settings, each.shapes, sizes, each.blueprint.layout, seeds)
+            check_memory(self.settings, each.shapes, sizes, each.blueprint.network_layout, seeds)
         for task, env in self.eval_envs.items():
-            actor = self.families[env.layout.family].shapes.actor
-            check_memory_to_play(task, actor, env.size, len(env.layout.features))
+            own = self.families[env.layout.family]
+            features = len(own.blueprint.network_layout.features)
+            check_memory_to_play(task, own.shapes.actor, env.size, features)
 
     def _check_trunks(self, source: Blueprint | None) -> None:
         shapes = {family: each.shapes for family, each in self.families.items()}

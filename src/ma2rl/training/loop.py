@@ -22,7 +22,6 @@ from ma2rl.store.checkpoint import Position
 from ma2rl.training import notices
 from ma2rl.training.callbacks import Callback, Update, Watcher, asks_to_stop
 from ma2rl.training.config import with_run
-from ma2rl.training.deadlock import greedy_gaps
 from ma2rl.training.decline import declines
 from ma2rl.training.evaluator import Evaluator
 from ma2rl.training.families import Trainers
@@ -30,8 +29,9 @@ from ma2rl.training.folder import RunFolder, read_metrics
 from ma2rl.training.job import Job
 from ma2rl.training.limits import explaining_lack_of_memory
 from ma2rl.training.lock import locked
-from ma2rl.training.metrics import data_metrics, evaluation_metrics, update_metrics
-from ma2rl.training.opponents import TaskOpener, env_maker
+from ma2rl.training.metrics import WinRates, data_metrics, evaluation_metrics, update_metrics
+from ma2rl.training.opponents import Opener, TaskOpener
+from ma2rl.training.play_mode import ModeChooser
 from ma2rl.training.run_writer import RunWriter
 from ma2rl.training.settings import Settings
 from ma2rl.training.signals import deferred_stop
@@ -58,11 +58,10 @@ def train(
     runs = {RunFolder(path): with_run(settings, seed=seed) for seed, path in folders.items()}
     for folder, own in runs.items():
         folder.check_accepts(own)
+    tasks = Opener(settings.run, open_task)
     for folder in [folder for folder in runs if folder.is_finished(settings)]:
-        watcher.note(
-            f"{folder.path} is already finished. Raise --steps to extend it. "
-            "If you have edited the task's code, train afresh with another --out."
-        )
+        folder.check_same_sources(settings.run, tasks, watcher.note)
+        watcher.note(f"{folder.path} is already finished. Raise --steps to extend it.")
         del runs[folder]
     if not runs:
         return
@@ -71,10 +70,10 @@ def train(
     fresh = any(not folder.checkpoint() for folder in runs)
     source = load_policy(settings.run.init_from) if fresh and settings.run.init_from else None
     blueprint = source.blueprint if source else next(iter(runs)).blueprint()
-    job = Job.checked(settings, env_maker(settings.run, open_task), blueprint)
+    job = Job.checked(settings, tasks, blueprint)
     job.check_memory(seeds=len(runs))
     for folder in runs:
-        folder.check_same_data(job.data_fingerprint)
+        folder.check_same_sources(settings.run, tasks, watcher.note)
     notices.warn_of_settings_for_rows(watcher, job)
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
@@ -87,7 +86,7 @@ def train(
             folder.check_accepts(own)  # Another process may have got in first.
             for repair in folder.repairs():
                 watcher.warn(repair)
-            writer = stack.enter_context(contextlib.closing(RunWriter(own, folder)))
+            writer = stack.enter_context(contextlib.closing(RunWriter(own, folder, job.envs)))
             by_update.setdefault(writer.start.updates, []).append(writer)
         for writers in by_update.values():
             with contextlib.ExitStack() as simulators:
@@ -114,12 +113,13 @@ class SeedGroup:
         self._trainer = Trainers(job, seeds, cleanup)
         self._evaluator = Evaluator(job.eval_envs, run, cleanup)
         self._checks = [notices.OppositionCheck(watcher, each) for each in job.families.values()]
+        self._win_rates = [WinRates(each.folder.metrics_until(each.start)) for each in writers]
         self._total = math.ceil(run.steps / self._trainer.steps_per_update)
 
     def train(self, source: Policy | None, how_to_resume: str, callback: Callback | None) -> None:
         state, made = self._first_state(source), self._start.updates
-        if made >= self._total:  # Only the policy is missing, or damaged.
-            self._save(state, made)
+        if made >= self._total:  # Only the final policy is missing, or damaged.
+            self._finish(state, made)
             return
         run = self._job.settings.run
         if not run.devices:
@@ -152,15 +152,15 @@ class SeedGroup:
                     self._watcher.note(f"Saved at step {self._steps(made):,}. {how_to_resume}")
                     return
                 if enough:
-                    self._watcher.note(
-                        f"The callback stopped the run at step {self._steps(made):,}."
-                    )
-                    return
+                    break
+        self._finish(state, made)  # Ctrl-C need not wait for this, since all is saved.
+        if enough:
+            self._watcher.note(f"The callback stopped the run at step {self._steps(made):,}.")
+            return
         if run.self_play:  # Its training scores are against an opponent that improves.
             return
         for folder in (each.folder.path for each in self._writers):
-            metrics = read_metrics(folder)
-            for finding in (*declines(metrics), *greedy_gaps(metrics)):
+            for finding in declines(read_metrics(folder)):
                 self._watcher.warn(f"In {folder}, {finding}")
 
     def _first_state(self, source: Policy | None) -> TrainState:
@@ -209,6 +209,7 @@ class SeedGroup:
             line = (lines[index] if lines else {}) | data_metrics(take(held_out, index))
             if due and self._job.eval_envs:
                 line |= self._evaluate(policy(), writer.settings.run, made)
+            self._win_rates[index].fill_in(line)
             line = {"steps": self._steps(made), "seconds": self._seconds()} | line
             updates.append(Update(self._steps(made), self._steps(self._total), line, policy))
         return updates
@@ -225,6 +226,16 @@ class SeedGroup:
             for writer, update in zip(self._writers, updates, strict=True):
                 writer(update)
 
+    def _finish(self, state: TrainState, made: int) -> None:
+        """Save each policy, set to play in the way that suits it."""
+        steps, longest = self._steps(made), self._trainer.longest_episodes(state)
+        with contextlib.ExitStack() as cleanup:
+            chooser = ModeChooser(self._job, steps, longest, cleanup)
+            for index, writer in enumerate(self._writers):
+                choose = functools.partial(chooser.choose, seed=writer.settings.run.seed)
+                policy = choose(self._trainer.policy(state, index))
+                writer.save_final_policy(policy, steps, choose)
+
     def _save(self, state: TrainState, made: int) -> None:
         state = jax.device_get(state)
         # An update's losses are from before its last step, so they do not vouch for its weights.
@@ -234,7 +245,8 @@ class SeedGroup:
             made, self._steps(made), self._seconds(), devices, seeds, self._job.data_fingerprint
         )
         for index, writer in enumerate(self._writers):
-            writer.save(self._trainer.policy(state, index), take(state, index), position)
+            policy = self._trainer.policy(state, index)
+            writer.save(policy, take(state, index), position, last=made == self._total)
 
     def _check_finite(self, made: int, **trees: Any) -> None:
         if broken := [

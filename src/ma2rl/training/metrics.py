@@ -1,6 +1,6 @@
 """The lines of `metrics.jsonl`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,23 @@ def evaluation_metrics(tasks: Sequence[str], results: Sequence[Episodes]) -> dic
         }
         for score in scores
     }
+
+
+class WinRates:
+    """A task may speak of a win only when there is one. From then on, silence means a loss."""
+
+    def __init__(self, earlier: Iterable[dict[str, Any]]) -> None:
+        self._tasks: set[str] = set()
+        for line in earlier:
+            self.fill_in(line)
+
+    def fill_in(self, line: dict[str, Any]) -> None:
+        for kind in ("train", "eval", "eval_sampled"):
+            for task, score in line.get(kind, {}).items():
+                if score["win_rate"] is not None:
+                    self._tasks.add(task)
+                elif score["episodes"] and task in self._tasks:
+                    score["win_rate"] = 0.0
 
 
 def _rounded(value: Any) -> Any:

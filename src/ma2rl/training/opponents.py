@@ -20,18 +20,31 @@ TaskOpener = Callable[[str, RunSettings, Sides], AnyEnv]
 
 class EnvMaker(Protocol):
     def __call__(self, task: str, /, *, itself: Policy | None = None) -> AnyEnv:
+        """As `Opener`."""
+
+
+class Opener:
+    """Opens a run's tasks, each once."""
+
+    def __init__(self, run: RunSettings, open_task: TaskOpener = make_env) -> None:
+        self._run, self._open_task = run, open_task
+        self._opened: dict[str, AnyEnv] = {}
+
+    def __call__(self, task: str, /, *, itself: Policy | None = None) -> AnyEnv:
         """`itself` is the policy that `--opponent self` means."""
+        if itself is not None and self._run.self_play:
+            sides = Sides(self._run.team, functools.partial(_sampling, "self", itself))
+            return self._open_task(task, self._run, sides)
+        if task not in self._opened:
+            self._opened[task] = self.afresh(task)
+        return self._opened[task]
 
+    def afresh(self, task: str) -> AnyEnv:
+        return self._open_task(task, self._run, self._sides)
 
-def env_maker(run: RunSettings, open_task: TaskOpener = make_env) -> EnvMaker:
-    sides = find_sides(run)
-
-    def make(task: str, /, *, itself: Policy | None = None) -> AnyEnv:
-        if itself is None or not run.self_play:
-            return open_task(task, run, sides)
-        return open_task(task, run, Sides(run.team, functools.partial(_sampling, "self", itself)))
-
-    return make
+    @functools.cached_property
+    def _sides(self) -> Sides:
+        return find_sides(self._run)
 
 
 def find_sides(run: RunSettings) -> Sides:
@@ -45,11 +58,20 @@ def find_sides(run: RunSettings) -> Sides:
         raise InputError(
             f"{name} cannot be an opponent. Use a policy, self, file.py:NAME or scripted:random."
         )
+    return Sides(run.team, _bot(name) or functools.partial(_sampling, name, load_policy(name)))
+
+
+def opponent_policy(run: RunSettings) -> Policy | None:
+    name = run.opponent
+    stored = name and not (run.self_play or name.startswith(SCRIPT_PREFIX) or _bot(name))
+    return load_policy(name) if stored else None
+
+
+def _bot(name: str) -> Bot | None:
     place, _, function = name.rpartition(":")
     own_code = function.isidentifier() and not name.startswith(PRETRAINED_PREFIX)
-    if own_code and place and (source := find_source(place)):
-        return Sides(run.team, Bot(source, function))
-    return Sides(run.team, functools.partial(_sampling, name, load_policy(name)))
+    source = find_source(place) if own_code and place else None
+    return Bot(source, function) if source else None
 
 
 def _sampling(name: str, policy: Policy, layout: Layout, size: Size) -> Player:

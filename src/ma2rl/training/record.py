@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.paths import writing_output
 from ma2rl.core.players import NoisyPlayer, Random
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import standard_name
 from ma2rl.data.recording import missing_episodes, player_id, unrevealed, whole_episodes
 from ma2rl.data.shards import Header
 from ma2rl.data.writing import ShardWriter
-from ma2rl.envs import make_env
+from ma2rl.envs import AnyEnv, make_env
 from ma2rl.envs.names import hides_truth
 from ma2rl.play.sources import open_source
 from ma2rl.training.callbacks import Watcher
@@ -19,6 +21,7 @@ from ma2rl.training.limits import explaining_lack_of_memory
 from ma2rl.training.lock import locked
 from ma2rl.training.opponents import TaskOpener
 from ma2rl.training.scoring import PolicySource, loaded, make_matches
+from ma2rl.training.task_file import TASK_FILE, TaskFile
 
 
 @explaining_lack_of_memory()
@@ -30,7 +33,7 @@ def record(
     *,
     episodes: int,
     seed: int,
-    sample: bool,
+    sample: bool | None,
     noise: float,
     run: RunSettings,
     open_task: TaskOpener = make_env,
@@ -44,14 +47,24 @@ def record(
             raise InputError(
                 f"{tasks[0]} and {task} differ in their rows or actions. Give each its own --out."
             )
+
+    def open_again(task: str) -> AnyEnv:
+        return make_matches(policy, [task], run=run, open_task=open_task)[0].env
+
+    envs = {task: match.env for task, match in zip(tasks, matches, strict=True)}
+    task_file = TaskFile(out, replace(run, team=team))
     with locked(out), ShardWriter(out) as writer:
-        for task, (env, teacher, _) in zip(tasks, matches, strict=True):
-            played_by = player_id(teacher, seed, sample, noise, run.opponent)
+        task_file.check(envs, open_again, watcher.note)
+        for task, match in zip(tasks, matches, strict=True):
+            env, teacher, _ = match
+            played_by = player_id(teacher, seed, bool(sample or match.sampled), noise, run.opponent)
             player = (
                 NoisyPlayer(teacher, Random(env.layout.action_space), noise) if noise else teacher
             )
             header = Header(standard_name(task), env.layout, env.adaptation.reward, team, played_by)
             writer.check_accepts(header)
+            with writing_output(out / TASK_FILE):
+                task_file.add({task: env})
             hides = hides_truth(task)  # A script reads it even so, but its pupil may not.
             gaps = missing_episodes(out, header, episodes)
             with contextlib.closing(open_source(env, run)) as played:
@@ -66,5 +79,5 @@ def record(
             else:
                 watcher.warn(
                     f"{out} already holds {episodes:,} episodes of {task} by this policy and seed. "
-                    "For more, or if the task or its opponent has changed, give another seed."
+                    "For more, give another seed."
                 )

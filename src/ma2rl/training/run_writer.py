@@ -1,15 +1,17 @@
 """What one seed's run writes while it trains."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from ma2rl.core.errors import TrainingError
+from ma2rl.envs import AnyEnv
 from ma2rl.store import Policy
 from ma2rl.store.checkpoint import Position
 from ma2rl.training.best import BestPolicy
 from ma2rl.training.callbacks import Update
 from ma2rl.training.folder import RunFolder
 from ma2rl.training.settings import Settings
+from ma2rl.training.task_file import TaskFile
 from ma2rl.training.tensorboard import EventFile
 from ma2rl.training.trainer import TrainState
 
@@ -17,8 +19,8 @@ from ma2rl.training.trainer import TrainState
 class RunWriter:
     """Touches no file until it is first used, so a run that fails to start leaves none behind."""
 
-    def __init__(self, settings: Settings, folder: RunFolder) -> None:
-        self.settings, self.folder = settings, folder
+    def __init__(self, settings: Settings, folder: RunFolder, envs: Mapping[str, AnyEnv]) -> None:
+        self.settings, self.folder, self._envs = settings, folder, envs
         self.start = folder.position()
         self._begun = False
         self._keep_best = BestPolicy(folder.path, resuming=self.start.updates > 0)
@@ -31,9 +33,19 @@ class RunWriter:
                 self._events.log(update.steps, update.scalars)
             self._keep_best(update)
 
-    def save(self, policy: Policy, state: TrainState, position: Position) -> None:
+    def save(self, policy: Policy, state: TrainState, position: Position, *, last: bool) -> None:
+        """A policy with all its steps finishes a run, so the `last` waits for its mode."""
         with self._writing():
-            self.folder.save(policy, state, position)
+            self.folder.save_checkpoint(state, position, policy.blueprint)
+            self.folder.save_policy(policy, None if last else position.steps)
+
+    def save_final_policy(
+        self, policy: Policy, steps: int, choose_mode: Callable[[Policy], Policy]
+    ) -> None:
+        """The best policy's mode is chosen too, and first: this save finishes the run."""
+        with self._writing():
+            self._keep_best.revise(lambda best, its: policy if its == steps else choose_mode(best))
+            self.folder.save_policy(policy, steps)
 
     def close(self) -> None:
         if self._events:
@@ -46,6 +58,7 @@ class RunWriter:
             if not self._begun:
                 self._begun = True
                 self.folder.begin(self.settings, self.start)
+                TaskFile(self.folder.path, self.settings.run).add(self._envs)
                 if self.settings.run.tensorboard:
                     first_step = self.start.steps + 1 if self.start.updates else 0
                     self._events = EventFile(self.folder.path, first_step)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,9 +17,8 @@ from ma2rl.play.evaluate import Score, play_episodes
 from ma2rl.play.scripts import SCRIPT_PREFIX, find_script
 from ma2rl.play.sources import open_source
 from ma2rl.store import Policy, load_policy
-from ma2rl.training.deadlock import STALLED, greedy_gap
 from ma2rl.training.limits import check_memory_to_play, explaining_lack_of_memory
-from ma2rl.training.opponents import TaskOpener, env_maker
+from ma2rl.training.opponents import Opener, TaskOpener
 
 PolicySource = Policy | str | os.PathLike[str]
 
@@ -29,6 +28,10 @@ class Match(NamedTuple):
     player: Player
     reward: RewardMode
     """As the player trained."""
+
+    @property
+    def sampled(self) -> bool:
+        return isinstance(self.player, Actor) and self.player.sample
 
 
 def loaded(source: PolicySource) -> Policy | str:
@@ -42,7 +45,7 @@ def make_matches(
     source: PolicySource,
     tasks: Sequence[str],
     *,
-    sample: bool = False,
+    sample: bool | None = None,
     run: RunSettings = DEFAULTS,
     open_task: TaskOpener = make_env,
 ) -> list[Match]:
@@ -59,7 +62,9 @@ def make_matches(
     matches = []
     for task, env in zip(tasks, envs, strict=True):
         own = policy.fitted_to(task, env.layout, env.size)
-        check_memory_to_play(task, own.networks.actor, env.size, len(env.layout.features))
+        check_memory_to_play(
+            task, own.networks.actor, env.size, len(own.blueprint.network_layout.features)
+        )
         matches.append(Match(env, own.actor(sample=sample), own.reward))
     return matches
 
@@ -68,7 +73,7 @@ def _opened(
     tasks: Sequence[str], run: RunSettings, open_task: TaskOpener, itself: Policy | None = None
 ) -> list[AnyEnv]:
     """Only training is denied the truth. Scripts, replays and the measure of inference read it."""
-    envs = map(functools.partial(env_maker(run, open_task), itself=itself), tasks)
+    envs = map(functools.partial(Opener(run, open_task), itself=itself), tasks)
     return [env.task if isinstance(env, Unrevealed) else env for env in envs]
 
 
@@ -79,27 +84,17 @@ def score(
     *,
     episodes: int,
     seed: int,
-    sample: bool,
+    sample: bool | None,
     reward: RewardMode | None = None,
     run: RunSettings = DEFAULTS,
     open_task: TaskOpener = make_env,
-    warn: Callable[[str], object],
 ) -> list[Score]:
-    """`run` says where host simulators step, and who plays which side.
-
-    A policy whose greedy play stalls is also tried sampled, and `warn` hears of a gap.
-    """
+    """`run` says where host simulators step, and who plays which side."""
     matches = make_matches(source, tasks, sample=sample, run=run, open_task=open_task)
     scores = []
-    for task, (env, player, own) in zip(tasks, matches, strict=True):
-        with contextlib.closing(open_source(env, run)) as played:
-            how = episodes, seed, reward or own
-            result = play_episodes(played, player, *how, has_wins=env.has_wins)
-            scores.append(first := result.score(task, sampled=sample))
-            if not sample and isinstance(player, Actor) and result.stalled >= STALLED:
-                sampling = replace(player, sample=True)
-                second = play_episodes(played, sampling, *how, has_wins=False).score(task)
-                means = first.return_mean, second.return_mean
-                if gap := greedy_gap(task, *means, first.return_ci95, second.return_ci95):
-                    warn(gap)
+    for task, match in zip(tasks, matches, strict=True):
+        with contextlib.closing(open_source(match.env, run)) as played:
+            how = match.player, episodes, seed, reward or match.reward
+            result = play_episodes(played, *how, has_wins=match.env.has_wins)
+        scores.append(result.score(task, sampled=match.sampled))
     return scores

@@ -73,6 +73,11 @@ class Settings:
         stored = (name for name, each in fields_of(self.algorithm.settings).items() if each.stored)
         return {"scale_features": self.learn.scale_features} | {n: self.own[n] for n in stored}
 
+    @property
+    def sides(self) -> dict[str, Any]:
+        """What a fine-tune keeps, unless it is told otherwise."""
+        return {"team": self.run.team, "reward": self.learn.reward}
+
     def ignored(self, given: Iterable[str]) -> tuple[str, ...]:
         """Those of the `given` settings that change nothing, whatever the task."""
         values = self.values()

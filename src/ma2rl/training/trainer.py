@@ -14,20 +14,21 @@ from jaxtyping import Bool, Float
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import Stream, key_data
 from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement, device_count
+from ma2rl.core.agent_ids import with_ids
 from ma2rl.core.settings import LearnSettings
 from ma2rl.core.trees import host_zeros, stack, take
 from ma2rl.core.types import Outcome, Rollout
 from ma2rl.data.collector import RecordedCollector
 from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
-from ma2rl.objectives.calibration import calibration_due, fitted
+from ma2rl.objectives.calibration import SETTLED, calibration_due, fitted
 from ma2rl.objectives.groups import group_tasks, task_order
 from ma2rl.objectives.review import Carry
 from ma2rl.objectives.update import Learner, Report, initial_carry, initial_learner, update
 from ma2rl.play.acting import Actor
 from ma2rl.play.sources import open_collectors
 from ma2rl.store import Policy
-from ma2rl.training.breakout import Breakout
+from ma2rl.training.breakout import Breakout, Weights
 from ma2rl.training.job import FamilyJob
 from ma2rl.training.opponent_pool import first_pool, next_opponent
 
@@ -46,12 +47,16 @@ class TrainState(eqx.Module):
     kin: tuple["TrainState", ...] = ()
     """Of the run's further families."""
 
+    @property
+    def weights(self) -> Weights:
+        return self.learner.networks, self.learner.scaling
+
 
 class Trainer:
     """Trains one family for several seeds. Its states have a leading seed axis, unless noted."""
 
     def __init__(self, job: FamilyJob, seeds: Sequence[int]) -> None:
-        self._recipe, self._seeds, self._layout = job.recipe, seeds, job.blueprint.layout
+        self._recipe, self._seeds, self._blueprint = job.recipe, seeds, job.blueprint
         recipe, run, sources = self._recipe, job.settings.run, job.sources
         envs, settings = list(job.envs.values()), recipe.settings
         self._self_play = run.self_play
@@ -91,7 +96,9 @@ class Trainer:
             tuple(initial_carry(recipe, networks, group, envs) for group in self._groups),
             tuple(collector.blank_slots(policy.actor(), envs) for collector in self._collectors),
             first_pool(policy.actor(sample=True)) if self._self_play else None,
-            Breakout.blank(len(self._collectors)) if self._breaks_out else None,
+            Breakout.blank(len(self._collectors), (networks, policy.scaling))
+            if self._breaks_out
+            else None,
         )
 
     def compile(self, state: TrainState) -> None:
@@ -147,12 +154,13 @@ class Trainer:
             pay,
         )
         report, outcomes = jax.device_get((report, [each.outcome for each in rollouts]))
-        if not due and calibration_due(updates, total, misread=report.misread.any()):
+        if not due and report.misread.any():
             # Episodes run in step, so a schedule alone could miss one part of them for ever.
-            learner = dataclasses.replace(learner, scaling=self._calibrated(learner, rollouts))
+            scaling = self._calibrated(learner, rollouts, settled=updates > SETTLED * total)
+            learner = dataclasses.replace(learner, scaling=scaling)
+        breakout = breakout and breakout.after(report.tally, outcomes)
         if held.any():
             outcomes = take(outcomes, (slice(None), slice(None), ~held.any(0)))
-        breakout = breakout and breakout.after(report.tally)
         return TrainState(learner, carries, slots, pool, breakout), report, outcomes
 
     def held_out_losses(self, state: TrainState) -> dict[str, Float[np.ndarray, " seed"] | None]:
@@ -168,7 +176,8 @@ class Trainer:
     def _actor(self, learner: Learner, progress: float) -> Actor:
         chance = self._recipe.objective.exploration(progress)
         exploration = None if chance is None else parameter(np.full(len(self._seeds), chance))
-        return Actor(learner.networks.actor, learner.scaling, self._layout, True, exploration)
+        layout, ids = self._blueprint.layout, self._blueprint.reads_ids
+        return Actor(learner.networks.actor, learner.scaling, layout, True, exploration, ids)
 
     def _opponents(self, state: TrainState, actor: Actor, updates: int) -> tuple[Actor | None, ...]:
         """The next pool, and the opponent. Without self-play there are none."""
@@ -184,8 +193,8 @@ class Trainer:
         if state.breakout is None:
             return None
         spreads = np.concatenate([each.lesson for each in state.learner.histories], axis=-1)
-        order = task_order(self._groups)
-        return state.breakout.before(updates, total, spreads[:, order], self._has_wins)
+        spreads, weights = spreads[:, task_order(self._groups)], state.weights
+        return state.breakout.before(updates, total, spreads, self._has_wins, weights)
 
     def _pay(self, breakout: Breakout | None, updates: int) -> np.ndarray | None:
         if breakout is None:
@@ -203,10 +212,15 @@ class Trainer:
         breaking_out = np.zeros((len(self._seeds), 1), bool) if pay is None else pay > 0
         return np.asarray((finishing | breaking_out.any(-1, keepdims=True)) & odd)
 
-    def _calibrated(self, learner: Learner, rollouts: Sequence[Rollout]) -> Scaling:
+    def _calibrated(
+        self, learner: Learner, rollouts: Sequence[Rollout], *, settled: bool = False
+    ) -> Scaling:
         scalings, seen = jax.device_get((learner.scaling, [each.observation for each in rollouts]))
+        if self._blueprint.reads_ids:
+            seen = list(map(with_ids, seen))
+        layout = self._blueprint.network_layout
         return stack(
-            fitted(take(scalings, seed), self._layout, take(seen, seed))
+            fitted(take(scalings, seed), layout, take(seen, seed), settled=settled)
             for seed in range(len(self._seeds))
         )
 

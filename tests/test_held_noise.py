@@ -1,10 +1,8 @@
-"""Greedy deadlock: meeting it in training, and telling the user where it remains."""
+"""Held noise, by which training meets the deadlocks of greedy play."""
 
 import contextlib
-import warnings
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
@@ -19,35 +17,6 @@ from ma2rl.core.trees import stack, take
 from ma2rl.envs import make_env
 from ma2rl.play.acting import Actor
 from ma2rl.play.sources import open_collectors
-from ma2rl.training.deadlock import greedy_gap
-
-
-class Doorway(ma2rl.Env):
-    """Two agents that see the same get through only if exactly one of them goes."""
-
-    layout = ma2rl.Layout("doorway", ("self",), ("wait", "go"))
-    size = ma2rl.Size(agents=2, rows=1)
-
-    def reset(self, key):
-        return 0
-
-    def observe(self, key, time):
-        return ma2rl.Observation.of_team(jnp.ones((2, 1, 1)), True, [True, True])
-
-    def step(self, key, time, actions):
-        through = actions.sum() == 1
-        return time + 1, ma2rl.Outcome(1.0 * through, through, time == 19, won=False)
-
-
-def test_a_greedy_deadlock_is_named_after_training_and_in_a_greedy_score():
-    words = r"greedy play on .* scores 0\.0*, and sampled play (1\.0|0\.9).*--sample"
-    with pytest.warns(UserWarning, match=words):
-        how = {"algo": toys.ALGORITHM, "eval_count": 1, "progress": False, **TINY}
-        policy = ma2rl.train(Doorway, eval_tasks=Doorway, steps=320, **how)
-    with pytest.warns(UserWarning, match=words):
-        assert ma2rl.evaluate(policy, Doorway)[0].return_mean == 0
-    with warnings.catch_warnings(action="error"):
-        assert ma2rl.evaluate(policy, Doorway, sample=True)[0].return_mean > 0.9
 
 
 @pytest.mark.parametrize("task", ["gym:CartPole-v1", "spread:1,time_limit=4"])
@@ -80,18 +49,3 @@ def test_training_scores_leave_out_the_environments_that_hold_their_noise():
     how = {"algo": toys.ALGORITHM, "progress": False, "callback": count, **TINY}
     ma2rl.train("spread:1,time_limit=4", steps=320, **how)
     assert ended == [8] * 7 + [4] * 3
-
-
-@pytest.mark.parametrize(
-    "greedy, sampled, margin, named",
-    [
-        (0.17, 0.64, 0.05, True),
-        (-200, -150, 10, True),
-        (0.64, 0.17, 0.05, False),
-        (0.95, 1.0, 0.01, False),
-        (0.17, 0.64, 0.4, False),
-        (0.17, 0.64, None, False),
-    ],
-)
-def test_a_gap_counts_if_it_is_large_and_beyond_chance(greedy, sampled, margin, named):
-    assert bool(greedy_gap("task", greedy, sampled, margin, margin)) == named
