@@ -1,13 +1,16 @@
 """Paths as users type them, and files that are replaced whole."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ma2rl.core.errors import InputError
+from ma2rl.core.errors import InputError, TrainingError
 
 PathLike = str | os.PathLike[str]
+# A full disk, a quota, a limit on a file's size, and a broken disk
+DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def user_path(path: PathLike) -> Path:
@@ -15,22 +18,32 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def write_atomically(path: Path, content: bytes, backup: Path | None = None) -> None:
+def write_atomically(
+    path: Path, content: bytes, backup: Path | None = None, *, sync: bool = True
+) -> None:
     """Leave the old file or the whole new one, whenever the process dies.
 
     The old file becomes the `backup`, if one is named, once the new one is on the disk.
+    Without `sync` it is many times quicker, but a power failure may leave the file empty.
     """
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         if backup and path.exists():
             path.replace(backup)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_failure(what: object, error: OSError) -> InputError | TrainingError:
+    """A bad path is a mistake in the input, and a full disk is not."""
+    kind = TrainingError if error.errno in DISK_FAILURES else InputError
+    return kind(f"Cannot write {what}: {error.strerror}.")
 
 
 @contextlib.contextmanager
@@ -40,7 +53,7 @@ def writing_output(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        raise write_failure(path, error) from error
 
 
 def write_output(path: Path, content: bytes) -> None:
