@@ -247,11 +247,12 @@ def test_watching_a_bot_writes_what_recording_its_actions_would(tmp_path):
     with ma2rl.EpisodeWriter(tmp_path / "theirs") as writer:
         env = writer.watch(zoo.Shift())
         env.reset(seed=0)
-        env.step(dict.fromkeys(env.agents, 0))  # This episode never ends.
+        env.step(dict.fromkeys(env.agents, 0))  # This episode is cut short.
         env.reset(seed=round(played["entities"][0, 0, 0, 1] * 1000))
         for actions in played["action"][:-1]:
             env.step({name: actions[env.possible_agents.index(name)] for name in env.agents})
-    (watched,) = episodes(tmp_path / "theirs")
+    cut, watched = episodes(tmp_path / "theirs")
+    assert cut["truncated"].tolist() == [True, False]
     watched["action"] = np.where(watched["alive"], watched["action"], played["action"])
     np.testing.assert_equal(watched, played)
 
@@ -262,7 +263,8 @@ def test_a_watched_gymnasium_task_has_the_layout_that_training_gives_it(tmp_path
         first, _ = gymnasium.wrappers.RecordEpisodeStatistics(env).reset(seed=0)
         with pytest.raises(ma2rl.InputError, match="must be 1 float32 from -2 to 2"):
             env.step(np.ones(2))
-        rewards = [env.step(action=np.array([torque]))[1] for torque in (1.0, -2.0, 9.0)]
+        with pytest.warns(UserWarning, match="bound is played"):
+            rewards = [env.step(action=np.array([torque]))[1] for torque in (1.0, -2.0, 9.0)]
     assert "step" not in vars(env)
     ((found,), (data,)) = episodes(tmp_path), open_data([tmp_path]).values()
     assert data.layout == make_env("gym:Pendulum-v1").layout

@@ -20,6 +20,8 @@ from ma2rl.core.errors import InputError
 MAX_SCORES = 4096
 # A `Box` of integers with more values than this is played as real numbers, and rounded.
 MAX_BOX_CHOICES = 64
+# How far past its bound a real action may lie, in half ranges: π is often written as 3.142.
+ROUNDING = 1e-3
 
 Bounds = tuple[float | None, ...]
 """One for each element, and None where there is no bound."""
@@ -203,16 +205,26 @@ def decode(space: Space | None, code: Any) -> Any:
     return decoded(space)
 
 
-def encode(space: Space, action: Any) -> np.ndarray:
-    """The code of one action. Reals are clipped to their bounds, as most simulators do."""
+def encode(space: Space, action: Any, overshoot: float = ROUNDING) -> np.ndarray:
+    """The code of one action. `ValueError` if it is not in the space.
+
+    A real number counts as its bound if it is past it by at most `overshoot`, in a code's units.
+    """
     if isinstance(space, Compound):
         parts = action if space.keys is None else [action[key] for key in space.keys]
-        return np.concatenate([encode(*each) for each in zip(space.spaces, parts, strict=True)])
-    values, (low, high) = np.asarray(action, float).reshape(len(space.low)), space.bounds()
+        pairs = zip(space.spaces, parts, strict=True)
+        return np.concatenate([encode(*each, overshoot) for each in pairs])
+    given = np.asarray(action)
+    # NumPy would read "1" as an index, though it may be an action's name.
+    if given.dtype.kind in "Sc" or any(isinstance(each, str) for each in given.flat):
+        raise ValueError("it is not made of numbers")
+    values, (low, high) = given.astype(float).reshape(len(space.low)), space.bounds()
     inside = values.clip(low, high)
     if not np.isfinite(values).all() or (space.discrete and (inside.round() != values).any()):
         raise ValueError(f"it is not {space}")
     centre, reach = (low, 1) if space.discrete else _centre_and_reach(low, high)
+    if (abs(values - inside) > overshoot * reach + abs(inside) * np.finfo("f4").eps).any():
+        raise ValueError(f"it is outside {space}")
     return np.asarray((inside - centre) / np.where(reach, reach, 1), np.float32)
 
 

@@ -27,8 +27,7 @@ def episode_from_arrays(
     rewards = as_numbers("rewards", rewards)
     if rewards.ndim not in (1, 2) or not (steps := len(rewards)):
         raise InputError("rewards must be [steps] or [steps, agents], with at least one step.")
-    if np.ndim(truncated) or np.ndim(won):
-        raise InputError("truncated and won are each one flag, for the whole episode.")
+    truncated, won = _flag("truncated", truncated), _flag("won", won)
     given = {name: each for name, each in observed.items() if each is not None}
     frames = _length("entities", given.get("entities"), steps, steps + 1)
     for name, each in given.items():
@@ -54,11 +53,14 @@ def episode_from_arrays(
             f"rewards has {rewards.shape[1]} agents, and entities {len(seen[0].alive)}."
         )
     if rewards.ndim == 2:
-        rewards = np.where([each.alive for each in seen[:steps]], rewards, np.float32(0))
+        # A member may be paid while it is away. Padding is not, and a log may hold NaN for either.
+        alive = np.array([each.alive for each in seen[:steps]])
+        paid = alive | (alive.any(0) & ~np.isnan(rewards))
+        rewards = np.where(paid, rewards, np.float32(0))
     if not np.isfinite(rewards).all():
         raise InputError("rewards must be finite.")
     last = np.arange(steps) == steps - 1
-    flags: Any = (last & (not truncated), last & bool(truncated), last & bool(won))
+    flags: Any = (last & (not truncated), last & truncated, last & won)
     action, outcome = np.stack(codes), Outcome(rewards, *flags)
     final = as_frames(stack(seen[-1:]), *take((action, outcome), slice(1)))
     return ending_with([as_frames(stack(seen[:steps]), action, outcome)], final)
@@ -73,7 +75,7 @@ def action_codes(layout: Layout, seen: Any, actions: Any) -> np.ndarray:
         try:
             codes[agent] = encode(space, action)
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"Agent {agent}'s action, {action}, is not {space}.") from error
+            raise InputError(f"Agent {agent}'s action, {shown(action)}, is not {space}.") from error
     return checked_codes(layout, seen, codes)
 
 
@@ -86,6 +88,21 @@ def checked_codes(layout: Layout, seen: Any, by_slot: dict[int, np.ndarray]) -> 
     for agent in np.flatnonzero(seen.alive & ~allows(space, seen.action_mask, codes))[:1]:
         raise InputError(f"Agent {agent} took an action that its action_mask forbids.")
     return codes if layout.action_space else codes[:, 0].astype(np.int32)
+
+
+def shown(action: Any) -> str:
+    """Text in quotes, or "1" would look like a number."""
+    return repr(str(action)) if isinstance(action, str) else str(action)
+
+
+def _flag(name: str, value: Any) -> bool:
+    """To Python, "False" and NaN are true."""
+    flag = np.asarray(value, object)
+    if flag.ndim or flag.item() not in (False, True):
+        raise InputError(
+            f"{name} is one flag for the whole episode: True or False, or 1 or 0. Not {value!r}."
+        )
+    return bool(flag.item())
 
 
 def _action(layout: Layout, actions: Any, index: int, count: int, each: str) -> Any:

@@ -10,8 +10,9 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.paths import user_path
 from ma2rl.core.task_names import standard_name
 from ma2rl.core.types import Layout
+from ma2rl.data.interrupts import uninterrupted
 from ma2rl.data.logs import episode_from_arrays
-from ma2rl.data.shards import Header
+from ma2rl.data.shards import Frames, Header
 from ma2rl.data.watching import watching
 from ma2rl.data.writing import ShardWriter
 from ma2rl.envs.checker.layout import checked_layout
@@ -19,6 +20,8 @@ from ma2rl.envs.checker.layout import checked_layout
 
 class EpisodeWriter:
     """Adds episodes to a folder that `train(data=...)` reads. Use it in a `with` block.
+
+    Each episode is in the folder as soon as it has ended, so a killed process loses none.
 
     Args:
         out: The folder. Several processes may write to one.
@@ -35,11 +38,12 @@ class EpisodeWriter:
         """Record each episode of a PettingZoo `ParallelEnv` or a Gymnasium environment.
 
         Until the `with` block ends, its `reset` and `step` also record. It returns `env` itself.
-        All its agents are one team. An episode that does not end is dropped, and an action that the
-        mask forbids is an error.
+        All its agents are one team. An episode that a reset or the block's end cuts short is kept
+        as truncated. A real action that overshoots a bound is played and recorded as that bound.
+        One that is five times its range past it is an error, as is one that the mask forbids.
         """
         self._check_open()
-        self._watched.enter_context(watching(self._task, env, self._add))
+        self._watched.enter_context(watching(self._task, env, self._keep))
         return env
 
     def write(
@@ -60,19 +64,20 @@ class EpisodeWriter:
         """One whole episode of T steps: the arguments of `Policy.act`, under a first axis for time.
 
         Observations may have T + 1 entries, of which the last is of the final state.
+        If it raises an error, as on a full disk, the episode is not stored, and can be given again.
 
         Args:
             layout: What the columns and the actions mean, such as `policy.layout`.
             entities: `[time, agent, row, feature]`. A hidden row holds its true values, which teach
                 the critic and inference, or else zeros or NaN.
             visible: `[time, agent, row]`.
-            actions: `[T, agent]`: indices, or else as the layout's `action_space` has them.
-                A tuple or a dict is by part, as from `Policy.act`.
+            actions: `[T, agent]`: indices, or else as the layout's `action_space` has them,
+                within its bounds. A tuple or a dict is by part, as from `Policy.act`.
             rewards: `[T]` for the team, or `[T, agent]`. Zeros will do for plain imitation.
             action_mask: `[time, agent, action]`. Without it, all actions are legal.
             target_rows: `[target]` or `[agent, target]`.
             present: `[time, agent, row]`, false for padding.
-            alive: `[time, agent]`. Nothing is read of an agent that is not.
+            alive: `[time, agent]`. Of an agent that is not, only a reward is read, unless NaN.
             truncated: Whether a time limit stopped the episode, and not its own end.
             won: Whether the team won.
         """
@@ -82,20 +87,23 @@ class EpisodeWriter:
         masks = {"action_mask": action_mask, "present": present, "alive": alive}
         seen = {"entities": entities, "visible": visible, **masks}
         episode = episode_from_arrays(layout, seen, target_rows, actions, rewards, truncated, won)
-        self._add(Header(self._task, layout, "mean"), episode)
+        self._check_open()
+        self._shards.add(Header(self._task, layout, "mean"), episode)
 
     def __enter__(self) -> Self:
         self._open = True
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         self._open = False
-        self._watched.close()
-        self._shards.flush()
+        with uninterrupted():
+            try:
+                self._watched.close()
+            finally:
+                self._shards.__exit__(*error)
 
-    def _add(self, header: Header, episode: Any) -> None:
-        self._check_open()
-        self._shards.add(header, episode)
+    def _keep(self, header: Header, episode: Frames) -> None:
+        self._shards.add(header, episode, hold=True)  # Its player cannot give it again.
 
     def _check_open(self) -> None:
         if not self._open:

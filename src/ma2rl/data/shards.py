@@ -1,7 +1,11 @@
-"""A folder of recorded play holds shards: safetensors files of whole episodes, each complete."""
+"""A folder of recorded play holds shards: safetensors files of whole episodes, each complete.
+
+Until a shard is whole, each of its episodes is a small shard, a part of it. So however a writer
+ends, its episodes are in the folder.
+"""
 
 import dataclasses
-import zlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +18,7 @@ from ma2rl.core.errors import DamagedFileError, InputError
 from ma2rl.core.settings import RewardMode
 from ma2rl.core.trees import pad_to
 from ma2rl.core.types import Layout, Observation, Outcome
+from ma2rl.data.claims import claimed_by_another
 from ma2rl.store.blueprint_json import layout_from_json
 from ma2rl.store.tensors import TensorFormat
 
@@ -21,6 +26,8 @@ SHARD_FORMAT = TensorFormat("recording", version=1, upgrades={})
 STARTS = "episode_starts"
 OBSERVED = tuple(each.name for each in dataclasses.fields(Observation))
 RESULTS = ("reward", "terminated", "truncated", "won")
+NAME = r"\d{6,}-[0-9a-f]+"
+PART = re.compile(rf"({NAME})\.\d{{4}}\.safetensors")
 
 Frames = dict[str, np.ndarray]
 """Under the axis `frame`: an observation, the `action` taken on it, and that action's results.
@@ -66,9 +73,30 @@ class Shard:
                 )
 
 
+def whole_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.safetensors"
+
+
+def part_path(folder: Path, name: str, index: int) -> Path:
+    return folder / f"{name}.{index:04d}.safetensors"
+
+
 def shard_paths(folder: Path) -> list[Path]:
-    """Not the hidden files that some systems put beside each file that they copy."""
-    return sorted(folder.glob("[!.]*.safetensors"))
+    """Each episode once. Not the hidden files that some systems put beside each that they copy."""
+    paths, parts = set(), dict[str, list[Path]]()
+    for path in folder.glob("[!.]*.safetensors"):
+        if part := PART.fullmatch(path.name):
+            parts.setdefault(part[1], []).append(path)
+        else:
+            paths.add(path)
+    for name, own in parts.items():
+        claimed = claimed_by_another(folder, name)  # First, since it may finish at any time.
+        if (whole := whole_path(folder, name)).exists():
+            paths.add(whole)
+        elif not claimed:  # Or they would vanish under their reader.
+            # A part that had not reached the disk when the power failed is empty.
+            paths.update(path for path in own if path.stat().st_size)
+    return sorted(paths)
 
 
 def numbered_shards(folder: Path) -> list[Path]:
@@ -76,8 +104,10 @@ def numbered_shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("[0-9]" * 6 + "-*.safetensors"))
 
 
-def write_shard(folder: Path, header: Header, first: int, episodes: Sequence[Frames]) -> None:
-    number = max((int(path.name[:6]) + 1 for path in numbered_shards(folder)), default=0)
+def write_shard(
+    path: Path, header: Header, first: int, episodes: Sequence[Frames], place: int
+) -> None:
+    """`place` is the shard's number in its folder."""
     blank = blank_frame(episodes)
     arrays = {
         name: np.concatenate(
@@ -86,10 +116,12 @@ def write_shard(folder: Path, header: Header, first: int, episodes: Sequence[Fra
         for name, like in blank.items()
     }
     arrays[STARTS] = np.cumsum([0, *(len(each["alive"]) for each in episodes)])
-    # Named after its content too, so that several processes may write to one folder.
-    content = zlib.crc32(arrays["action"].tobytes(), zlib.crc32(arrays["entities"].tobytes()))
     described = dataclasses.asdict(header) | {"episodes": [first, first + len(episodes)]}
-    SHARD_FORMAT.write(folder / f"{number:06d}-{content:08x}.safetensors", arrays, described)
+    # Equal shards are refused as copies. But a bot may well play one episode twice, and does so in
+    # shards of their own if a writer is opened for each.
+    if len(episodes) == 1 and not header.player:
+        described["place"] = place
+    SHARD_FORMAT.write(path, arrays, described)
 
 
 def read_frames(path: Path, episode: int, start: int, most: int) -> Frames:
@@ -115,8 +147,12 @@ def blank_frame(several: Iterable[Frames]) -> Frames:
 
 def as_frames(observation: Observation, action: Any, outcome: Outcome) -> Frames:
     """Each argument is under the same first axis."""
-    seen = {name: getattr(observation, name) for name in OBSERVED}
-    arrays = seen | {"action": action} | {name: getattr(outcome, name) for name in RESULTS}
+    results = {"action": action} | {name: getattr(outcome, name) for name in RESULTS}
+    return observed_arrays(observation) | {name: np.asarray(x) for name, x in results.items()}
+
+
+def observed_arrays(observation: Observation) -> Frames:
+    arrays = {name: getattr(observation, name) for name in OBSERVED}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 

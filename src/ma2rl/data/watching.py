@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,18 +10,23 @@ import jax
 import numpy as np
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.spaces import decode, encode
 from ma2rl.core.trees import take
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.core.user_code import kinds_of
-from ma2rl.data.logs import checked_codes
-from ma2rl.data.shards import Frames, Header, as_frames, ending_with
+from ma2rl.data.interrupts import uninterrupted
+from ma2rl.data.logs import checked_codes, shown
+from ma2rl.data.shards import Frames, Header, as_frames, ending_with, observed_arrays
 from ma2rl.envs.adapters.libraries import adaptation, is_compiled
 from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper, is_turn_based
 from ma2rl.envs.adapters.petting_zoo import PettingZoo
-from ma2rl.envs.adapters.team_actions import named
+from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.checker.contract import bad_values, describe_breach
 
 Keep = Callable[[Header, Frames], None]
+
+# In half ranges. A controller or its noise overshoots a bound, but further off it has other units.
+MAX_OVERSHOOT = 10.0
 
 
 @contextlib.contextmanager
@@ -44,10 +50,11 @@ def watching(task: str, env: Any, keep: Keep) -> Iterator[None]:
     finally:
         del env.reset, env.step
         vars(env).update({name: own[name] for name in own.keys() & {"reset", "step"}})
+        listener.end_episode()
 
 
 class _Listener:
-    """The user's call goes to the environment unchanged. Our adapter then reads the answer."""
+    """The user's call goes to the environment. Our adapter then reads the answer."""
 
     def __init__(self, task: str, env: Any, keep: Keep) -> None:
         self._reset, self._step = env.reset, env.step
@@ -57,9 +64,10 @@ class _Listener:
         self._parallel = self._gymnasium or self._echo
         self._adapter = PettingZoo(task, self._parallel, None)
         self._steps: list[Frames] | None = None
-        self._resetting = False
+        self._resetting = self._warned = False
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        self.end_episode()
         self._resetting = True
         try:
             self._echo.answer = self._reset(*arguments, **keywords)
@@ -74,34 +82,69 @@ class _Listener:
             return self._step(*arguments, **keywords)
         if self._steps is None:
             raise InputError("Reset the watched environment before you step it.")
-        codes, before = self._codes(*(*arguments, *keywords.values())[:1]), self._seen
+        actions, clipped = self._within_bounds(*(*arguments, *keywords.values())[:1])
+        codes = self._codes(actions)
+        if clipped:
+            played = self._gymnasium.joined(actions) if self._gymnasium else actions
+            if arguments:
+                arguments = (played, *arguments[1:])
+            else:
+                keywords[next(iter(keywords))] = played
         self._echo.answer = self._step(*arguments, **keywords)
-        self._seen, outcome = self._adapter.step(codes)
-        self._check(self._seen, outcome)
-        self._steps.append(_frame(before, codes, outcome))
+        seen, outcome = self._adapter.step(codes)
+        self._check(seen, outcome)
+        frame = _frame(self._seen, codes, outcome)
+        self._seen = seen
+        self._steps.append(frame)
         if outcome.done:
-            episode = ending_with(self._steps, _frame(self._seen, codes, outcome))
-            reader, self._steps = self._adapter.reader, None
-            reward = adaptation(self._parallel, reader).reward
-            self._keep(Header(self._task, reader.shapes.layout, reward), episode)
+            self.end_episode()
         return self._echo.answer
 
-    def _codes(self, actions: Any) -> np.ndarray:
-        reader = self._adapter.reader
+    def end_episode(self) -> None:
+        """One that has not ended was stopped from outside, as by a `TimeLimit` around this."""
+        with uninterrupted():
+            steps, self._steps = self._steps, None
+            if steps:
+                last = steps[-1]
+                last["truncated"] |= ~last["terminated"]
+                reader = self._adapter.reader
+                reward = adaptation(self._parallel, reader).reward
+                episode = ending_with(steps, last | observed_arrays(_observed(self._seen)))
+                self._keep(Header(self._task, reader.shapes.layout, reward), episode)
+
+    def _within_bounds(self, actions: Any) -> tuple[dict[Agent, Any], bool]:
+        """The actions by agent, and whether any was clipped.
+
+        Only the bound can be recorded. Not every environment clips, so the bound is played too.
+        """
+        reader, clipped = self._adapter.reader, False
         if self._gymnasium:
             actions = self._gymnasium.by_agent("action", actions)
         if not isinstance(actions, Mapping):
             raise InputError("Step with a dict that has an action for each agent.")
-        codes = {}
-        for agent, slot in reader.slots.items():
+        actions = dict(actions)
+        for agent in (agent for agent, slot in reader.slots.items() if self._seen.alive[slot]):
+            space, action = reader.team_actions.own_space(agent), actions.get(agent)
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                encode(space, action)
+                continue
+            problem = f"The action of {named(agent)} is {shown(action)}, and must be {space}."
             try:
-                if self._seen.alive[slot]:
-                    codes[slot] = reader.team_actions.code(agent, actions[agent])
+                actions[agent], clipped = decode(space, encode(space, action, MAX_OVERSHOOT)), True
             except (LookupError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"The action of {named(agent)} is {actions.get(agent)}, "
-                    f"and must be {reader.team_actions.own_space(agent)}."
-                ) from error
+                raise InputError(problem) from error
+            if not self._warned:
+                self._warned = True
+                warnings.warn(f"{problem} Its bound is played and recorded.", stacklevel=3)
+        return actions, clipped
+
+    def _codes(self, actions: Mapping[Agent, Any]) -> np.ndarray:
+        reader = self._adapter.reader
+        codes = {
+            slot: reader.team_actions.code(agent, actions[agent])
+            for agent, slot in reader.slots.items()
+            if self._seen.alive[slot]
+        }
         return checked_codes(reader.shapes.layout, self._seen, codes)
 
     def _check(self, seen: Observation, outcome: Outcome | None) -> None:
@@ -127,6 +170,10 @@ def _batched(tree: Any) -> Any:
 
 
 def _frame(seen: Observation, codes: np.ndarray, outcome: Outcome) -> Frames:
+    return as_frames(_observed(seen), *_batched((codes, outcome)))
+
+
+def _observed(seen: Observation) -> Any:
     real = (seen.present & seen.alive[:, None])[..., None]  # Padding may hold anything.
     seen = dataclasses.replace(seen, entities=np.where(real, seen.entities, 0))  # type: ignore[arg-type]
-    return as_frames(*_batched((seen, codes, outcome)))
+    return _batched(seen)
