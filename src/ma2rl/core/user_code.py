@@ -17,6 +17,10 @@ from ma2rl.core.paths import user_path
 
 PACKAGE = str(own_code.PACKAGE)
 FRAMES_SHOWN = 5
+STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
+
+# A user's `sys.stdout = TextIOWrapper(sys.stdout.buffer)` closes our stream if it is collected.
+_displaced: list[TextIO] = []
 
 
 def find_source(place: str) -> Path | str | None:
@@ -80,11 +84,16 @@ def blaming(task: str, when: str, kind: type[Exception] = TrainingError) -> Iter
 @contextlib.contextmanager
 def printing_to(stream: TextIO) -> Iterator[None]:
     """As `redirect_stdout`, but it holds while JaxMARL loads, which resets both streams."""
-    streams = {name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__")}
-    vars(sys).update(stdout=stream, __stdout__=stream)
+    streams = {name: getattr(sys, name) for name in STREAMS}
+    vars(sys).update(stdout=stream, __stdout__=stream, __stderr__=sys.stderr)
     try:
         yield
     finally:
+        for each in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                each.flush()
+            if each is not stream and each is not streams["stderr"]:
+                _displaced.append(each)
         vars(sys).update(streams)
 
 
