@@ -7,6 +7,7 @@ from typing import Annotated
 import tyro
 
 from ma2rl.cli.simulators import SimulatorFlags
+from ma2rl.cli.streams import print
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count
 from ma2rl.core.settings import MAX_EPISODES, MAX_SEED

@@ -1,8 +1,6 @@
 """`ma2rl eval`."""
 
-import contextlib
 import json
-import sys
 from dataclasses import asdict, astuple, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +9,7 @@ import tyro
 from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
+from ma2rl.cli.streams import print
 from ma2rl.cli.tables import print_table
 from ma2rl.core.digits import format_score, format_share, score_formatter
 from ma2rl.core.errors import InputError
@@ -56,14 +55,13 @@ class Eval:
 
         runtime.prepare()
         how: Any = {"episodes": episodes, "seed": seed, "sample": sample, "run": run}
-        with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
-            self.plug_in.find()
-            inferences = []
-            if self.inference:  # First, so that a task without positions is refused at once.
-                from ma2rl.training.inference import measure_inference  # SciPy loads slowly.
+        self.plug_in.find()
+        inferences = []
+        if self.inference:  # First, so that a task without positions is refused at once.
+            from ma2rl.training.inference import measure_inference  # SciPy loads slowly.
 
-                inferences = measure_inference(self.policy, self.tasks, **how)
-            scores = score(self.policy, self.tasks, reward=self.reward, **how)
+            inferences = measure_inference(self.policy, self.tasks, **how)
+        scores = score(self.policy, self.tasks, reward=self.reward, **how)
         if self.json:
             results = [asdict(each) for each in scores]
             for result, inference in zip(results, inferences, strict=False):

@@ -9,6 +9,7 @@ import tyro
 from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
+from ma2rl.cli.streams import print
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.paths import write_output
 

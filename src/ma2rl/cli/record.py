@@ -1,7 +1,5 @@
 """`ma2rl record`."""
 
-import contextlib
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +9,7 @@ import tyro
 from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
+from ma2rl.cli.streams import print
 from ma2rl.core.fields import parse_count, parse_share
 from ma2rl.core.paths import user_path
 from ma2rl.core.settings import MAX_EPISODES, MAX_SEED
@@ -49,8 +48,7 @@ class Record:
 
         runtime.prepare()
         how: Any = {"episodes": episodes, "seed": seed, "sample": sample, "run": run}
-        # A user's environment may print.
-        with contextlib.redirect_stdout(sys.stderr), progress_bar("recording") as watcher:
+        with progress_bar("recording") as watcher:
             self.plug_in.find()
             record(self.policy, self.tasks, out, watcher, noise=noise, **how)
         print(out)

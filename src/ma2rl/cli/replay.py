@@ -1,7 +1,5 @@
 """`ma2rl replay`."""
 
-import contextlib
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +10,7 @@ from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
+from ma2rl.cli.streams import print
 from ma2rl.core.digits import format_score
 from ma2rl.core.fields import parse_count
 from ma2rl.core.paths import write_output
@@ -50,11 +49,8 @@ class Replay:
         from ma2rl.replay.recording import record
 
         runtime.prepare()
-        with contextlib.redirect_stdout(sys.stderr):  # A user's environment may print.
-            self.plug_in.find()
-            recording = record(
-                self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run
-            )
+        self.plug_in.find()
+        recording = record(self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run)
         render = render_gif if out.suffix.lower() == ".gif" else render_page
         write_output(out, render(recording))
         steps, total = len(recording.actions), format_score(recording.returns[-1])

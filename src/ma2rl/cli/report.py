@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
+from ma2rl.cli.streams import print
 from ma2rl.core.errors import InputError
 from ma2rl.core.paths import user_path, write_output
 

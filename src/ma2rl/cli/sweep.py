@@ -8,6 +8,7 @@ from typing import Annotated
 
 import tyro
 
+from ma2rl.cli.streams import print
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.fields import parse_count
 from ma2rl.core.paths import user_path

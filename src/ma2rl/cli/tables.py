@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from ma2rl.cli.streams import results
+
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: bool) -> None:
     """The first column is names. The others align right if `numeric`."""
@@ -16,4 +18,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numeric
         table.add_column(Text(title), justify=justify, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
         table.add_row(*map(Text, row))  # As Text, a name is never read as markup.
-    Console().print(table)
+    Console(file=results()).print(table)

@@ -11,6 +11,7 @@ import tyro
 
 from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.cli.setting_flags import built_in_groups, flags_for, set_aside, with_groups
+from ma2rl.cli.streams import print
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.paths import user_path
 from ma2rl.core.settings import FIELDS, checked

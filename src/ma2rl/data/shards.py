@@ -121,7 +121,8 @@ def write_shard(
     # shards of their own if a writer is opened for each.
     if len(episodes) == 1 and not header.player:
         described["place"] = place
-    SHARD_FORMAT.write(path, arrays, described)
+    # Waiting for the disk would take a part several times as long as all else.
+    SHARD_FORMAT.write(path, arrays, described, sync=not PART.fullmatch(path.name))
 
 
 def read_frames(path: Path, episode: int, start: int, most: int) -> Frames:

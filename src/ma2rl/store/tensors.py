@@ -30,12 +30,20 @@ class TensorFormat:
     """From each earlier version to the next."""
 
     def write(
-        self, path: Path, tree: Any, metadata: dict[str, Any], backup: Path | None = None
+        self,
+        path: Path,
+        tree: Any,
+        metadata: dict[str, Any],
+        backup: Path | None = None,
+        *,
+        sync: bool = True,
     ) -> None:
         arrays = {name: np.array(leaf, order="C") for name, leaf in by_name(tree).items()}
         metadata = {"kind": self.kind, "format": self.version, **metadata}
         header = json.dumps(metadata | {"checksum": _checksum(metadata, arrays)})
-        write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: header}), backup)
+        write_atomically(
+            path, safetensors.numpy.save(arrays, {METADATA_KEY: header}), backup, sync=sync
+        )
 
     def read_verified(self, path: Path) -> tuple[dict[str, Any], Arrays]:
         """The metadata and the arrays, as they were written."""
