@@ -2,7 +2,7 @@
 
 import abc
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
-from ma2rl.core.spaces import decode, option_count
+from ma2rl.core.spaces import decode, option_count, tensors
 from ma2rl.core.trees import by_name
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.core.user_code import blaming
@@ -22,6 +22,9 @@ from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
 from ma2rl.envs.base import Adaptation, Env
+
+# What an info may call a win. The first that is there counts.
+WIN_NAMES = ("won", "battle_won", "won_episode", "returned_won_episode")
 
 
 class Answer(NamedTuple):
@@ -108,8 +111,10 @@ class GameSide:
         state = None
         if self._with_state and self.layout.state_size:
             state = _flat(answer.state if view.has_state else own)
-        there, no_targets = alive[:, None], jnp.zeros((len(agents), 0), jnp.int32)
-        return Observation(jnp.stack(rows)[:, None], there, there, no_targets, legal, alive, state)
+        # An agent that has ended is still a member of the team, and shares in its reward.
+        present, visible = jnp.ones((len(agents), 1), bool), alive[:, None]
+        entities, no_targets = jnp.stack(rows)[:, None], jnp.zeros((len(agents), 0), jnp.int32)
+        return Observation(entities, visible, present, no_targets, legal, alive, state)
 
     def actions(self, decoded: Any) -> dict[Agent, Any]:
         return {
@@ -117,8 +122,15 @@ class GameSide:
         }
 
     def _legal(self, agent: Agent, mask: Any) -> Bool[Array, " action"]:
-        options = option_count(self.team_actions.own_space(agent))
+        space = self.team_actions.own_space(agent)
+        options = option_count(space)
         own = jnp.ones(options, bool)
+        rounded = [t for t in tensors(space) if not t.discrete and np.dtype(t.dtype).kind != "f"]
+        if mask is not None and rounded:
+            raise InputError(
+                f"In {self._game.family}, {named(agent)} has an action mask, and its action "
+                f"({rounded[0]}) has too many values to be played as a choice. Declare it discrete."
+            )
         if mask is not None and options:
             if jnp.size(mask) != options:
                 raise InputError(
@@ -173,12 +185,17 @@ class CompiledGame(Env[GameState]):
         inner, answer, result = self._game.step(step_key, state.inner, joint)
         agents = self._ours.agents
         none_left = jnp.array([answer.ended.get(agent, False) for agent in agents], bool).all()
+        everyone = list(self._game.action_spaces)
         outcome = Outcome(
             reward=jnp.stack([jnp.reshape(result.rewards[agent], ()) for agent in agents]),
             terminated=result.terminated | (none_left & ~result.truncated),
             truncated=result.truncated,
-            won=jnp.array(False),
-            info={name: x for name, x in by_name(result.info).items() if jnp.ndim(x) == 0},
+            won=_won(result.info, agents, everyone),
+            info={
+                name: numbers.mean()
+                for name, given in by_name(result.info).items()
+                if (numbers := _of_team(given, agents, everyone)) is not None
+            },
         )
         return GameState(inner, answer, memory), outcome
 
@@ -216,6 +233,28 @@ class GameTranslator(Translator):
         actions = self._side.actions(decode(self.layout.action_space, codes))
         whole = len(actions) == len(self._game.action_spaces)
         return self._game.joined(actions) if whole else actions
+
+
+def _won(info: Any, team: Sequence[Agent], everyone: Sequence[Agent]) -> Bool[Array, ""]:
+    """Whether any of the team has won. The agents' names may be above the key or below it."""
+    info = info if isinstance(info, Mapping) else {}
+    for name in WIN_NAMES:
+        if isinstance(given := info.get(name), Mapping):
+            verdicts = [given.get(agent) for agent in team]
+        else:
+            verdicts = [info[a].get(name) for a in team if isinstance(info.get(a), Mapping)]
+            verdicts.append(None if given is None else _of_team(given, team, everyone))
+        if flags := [jnp.any(jnp.asarray(each) > 0) for each in verdicts if each is not None]:
+            return jnp.stack(flags).any()
+    return jnp.array(False)
+
+
+def _of_team(given: Any, team: Sequence[Agent], everyone: Sequence[Agent]) -> Array | None:
+    """One number as it is, or the team's share of a number for each agent. Else None."""
+    numbers = jnp.asarray(given)
+    if numbers.shape in ((len(everyone),), (len(everyone), 1)):
+        return jnp.stack([numbers[everyone.index(agent)] for agent in team])
+    return None if numbers.ndim else numbers
 
 
 def _flat(arrays: Any) -> Float[Array, " number"]:

@@ -1,21 +1,21 @@
 """A JaxMARL environment as a `Game`."""
 
-import contextlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ma2rl.core import spaces
 from ma2rl.core.errors import InputError
+from ma2rl.core.user_code import kinds_of
 from ma2rl.envs.adapters.games import Answer, Game, Result
+from ma2rl.envs.adapters.jax_marl_masks import BASE_MODULE, MaskReader
 from ma2rl.envs.adapters.reader import ByAgent
 from ma2rl.envs.adapters.team_actions import Agent
-
-MASK_METHODS = ("get_avail_actions", "get_legal_moves")
 
 
 class JaxMarl(Game):
@@ -28,9 +28,12 @@ class JaxMarl(Game):
         while not hasattr(type(inner), "step_env"):  # Wrappers keep what they wrap in `_env`.
             inner = inner._env
         self.family = type(inner).__name__
-        # `step` would reset at every step, and throw the result away. A wrapper has no other.
-        self._step = env.step_env if inner is env else env.step
-        self._is_bare = inner is env
+        # JaxMARL's own `step` adds only a reset at every step, which we would throw away.
+        is_plain = inner is env and not _has_own_step(env)
+        self._step = env.step_env if is_plain else env.step
+        # SMAX reports no win. Its last state tells, unless a reset has replaced that.
+        self._is_battle = is_plain and "jaxmarl.EnemySMAX" in kinds_of(env)
+        self._masks = MaskReader(self.family, env)
         self.action_spaces = {agent: _action_space(env.action_space(agent)) for agent in env.agents}
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Answer]:
@@ -42,6 +45,8 @@ class JaxMarl(Game):
     def step(self, key: PRNGKeyArray, state: Any, actions: ByAgent) -> tuple[Any, Answer, Result]:
         in_order = {agent: actions[agent] for agent in self.action_spaces}
         observations, state, rewards, dones, info = self._step(key, state, in_order)
+        if self._is_battle:
+            info = {"won": _battle_won(self._env, state), **info}
         result = Result(rewards, jnp.asarray(dones["__all__"], bool), jnp.array(False), info)
         return state, self._answer(observations, state, dones), result
 
@@ -63,23 +68,25 @@ class JaxMarl(Game):
 
     def _answer(self, observations: Any, state: Any, dones: ByAgent) -> Answer:
         agents = self.action_spaces
-        masks = self._masks(state if self._is_bare else _unwrapped(state))
         return Answer(
             {agent: observations[agent] for agent in agents},
-            {agent: masks[agent] for agent in agents if agent in masks},
+            self._masks(state),
             {agent: jnp.asarray(dones.get(agent, False), bool).reshape(()) for agent in agents},
             observations.get("world_state"),
         )
 
-    def _masks(self, state: Any) -> Any:
-        for method in MASK_METHODS:
-            with contextlib.suppress(AttributeError, NotImplementedError):
-                return getattr(self._env, method)(state)
-        return {}
+
+def _has_own_step(env: Any) -> bool:
+    """By identity, since a decorated method takes on the name of the one that it calls."""
+    base = next((kind for kind in type(env).__mro__ if kind.__module__ == BASE_MODULE), None)
+    return base is None or inspect.getattr_static(env, "step") is not vars(base)["step"]
 
 
-def _unwrapped(state: Any) -> Any:
-    return getattr(state, "env_state", state)
+def _battle_won(env: Any, state: Any) -> Bool[Array, ""]:
+    """By SMAX's own rule, in which it is a draw if both sides fall."""
+    alive = state.state.unit_alive
+    won: Array = alive[: env.num_allies].any() & ~alive[env.num_allies :].any()
+    return won
 
 
 def _action_space(space: Any) -> Any:

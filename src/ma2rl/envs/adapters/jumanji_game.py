@@ -14,6 +14,8 @@ from ma2rl.envs.adapters.games import Answer, Game, Result
 from ma2rl.envs.adapters.reader import ByAgent
 from ma2rl.envs.adapters.team_actions import Agent
 
+TEAM_SIZES = ("num_agents", "_num_vehicles")  # The second is MultiCVRP's.
+
 
 class Jumanji(Game):
     """It is a team if it has `num_agents`, and an action for each.
@@ -26,16 +28,21 @@ class Jumanji(Game):
 
     def __init__(self, env: Any) -> None:
         self._env, self.family, spec = env, type(env.unwrapped).__name__, env.action_spec
-        self._is_team = spec.shape[:1] == (getattr(env.unwrapped, "num_agents", None),)
+        sizes = [(getattr(env.unwrapped, name, None),) for name in TEAM_SIZES]
+        self._is_team = spec.shape[:1] in sizes
         self._agents = [f"agent_{i}" for i in range(spec.shape[0] if self._is_team else 1)]
         self._grid: tuple[int, ...] = ()
+        mask = getattr(env.observation_spec, "action_mask", None)
         if hasattr(spec, "num_values"):
             options = np.asarray(spec.num_values)
             own: Any = [spaces.MultiDiscrete(each) for each in self._by_agent(options)]
-            mask = getattr(env.observation_spec, "action_mask", None)
             # A mask with an axis for each element, as for a square of a board, makes one choice.
             if not self._is_team and mask and options.size > 1 and mask.shape == (*options,):
                 self._grid, own = mask.shape, [spaces.Discrete(math.prod(mask.shape))]
+        elif mask and _has_a_flag_for_each_value(mask, spec):
+            starts = self._by_agent(np.broadcast_to(spec.minimum, spec.shape))
+            count = np.full(np.shape(starts[0]), mask.shape[-1])
+            own = [spaces.MultiDiscrete(count, start, spec.dtype) for start in starts]
         else:
             low, high = (
                 self._by_agent(np.broadcast_to(getattr(spec, name, bound), spec.shape))
@@ -88,3 +95,12 @@ class Jumanji(Game):
 
     def _by_agent(self, values: Any) -> list[Any]:
         return list(values) if self._is_team else [values]
+
+
+def _has_a_flag_for_each_value(mask: Any, action: Any) -> bool:
+    """Whether bounded integers are choices. MultiCVRP's maximum is one past its last node."""
+    if not (hasattr(action, "maximum") and jnp.issubdtype(action.dtype, jnp.integer)):
+        return False
+    span = np.asarray(action.maximum, int) - np.asarray(action.minimum, int)
+    fits = len(mask.shape) > 0 and mask.shape[:-1] == action.shape
+    return fits and bool(np.isin(mask.shape[-1] - span, (0, 1)).all())

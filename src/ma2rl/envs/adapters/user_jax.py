@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ma2rl.backend.keys import as_key, standard_key
+from ma2rl.backend.zeros import is_always_zero
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.spaces import code_length, decode
@@ -53,7 +54,9 @@ class CheckedEnv(Env[Any]):
             )
             state = jax.eval_shape(self.reset, key)
             jax.eval_shape(self.observe, key, state)
-            jax.eval_shape(self.step, key, state, actions)
+            # `won` is a required field, so a task without wins gives a constant False.
+            never_wins = is_always_zero(lambda *step: self.step(*step)[1].won, key, state, actions)
+            self.has_wins |= not never_wins
             jax.eval_shape(self.enemy_targets, state)
 
     def reset(self, key: PRNGKeyArray) -> Any:
