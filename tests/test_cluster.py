@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import Future
 from pathlib import Path
 
+import jax
 import psutil
 import pytest
 import tomli_w
@@ -16,6 +18,7 @@ from helpers import TINY, assert_trees_close, command, metrics, weights
 from processes import assert_on_loopback, is_gone, until
 
 from ma2rl.core.errors import InputError
+from ma2rl.study import sweep as sweeping
 from ma2rl.study import worker
 from ma2rl.study.expansion import read_study
 from ma2rl.study.plan import plan_as_json
@@ -170,7 +173,7 @@ def test_a_sweep_on_a_cluster_waits_for_the_last_sweeps_lock(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("gpus", "own", "expected"),
     [
-        (0, {}, (False, None)),
+        (None, {}, (False, None)),
         (0.25, {}, (False, 0.25)),
         (2, {}, (False, None)),
         (0.25, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"}, (False, 0.2)),
@@ -186,3 +189,65 @@ def test_jax_takes_no_more_of_a_gpu_than_the_runs_share(monkeypatch, gpus, own, 
         patch.setattr(os, "environ", worker._environment(order))
         options = generate_pjrt_gpu_plugin_options()
     assert (options["preallocate"], options.get("memory_fraction")) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "hidden"),
+    [
+        ("", False),
+        ("--gpus 0", True),
+        ("--ray local", True),
+        ("--ray local --gpus 0", True),
+        ("--ray local --gpus 1", False),
+    ],
+)
+def test_a_run_sees_no_gpu_that_is_not_for_it(tmp_path, monkeypatch, flags, hidden):
+    seen = []
+
+    class Pool:
+        capacity, close = 1, lambda self: None
+
+        def submit(self, order):
+            seen.append(worker._environment(order))
+            (finished := Future()).set_result(None)
+            return finished
+
+    monkeypatch.setattr(sweeping, "_open_pool", lambda *_: Pool())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    study, before = tmp_path / "study.toml", jax.config.values["jax_platforms"]
+    study.write_text(
+        tomli_w.dumps(SETTINGS | {"experiment": [{"name": "a", "tasks": ["spread:2"]}]})
+    )
+    assert command("sweep", study, "--out", tmp_path / "out", *flags.split()) == 0
+    own = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", before)
+    (variables,) = seen
+    expected = ("", "cpu", "cpu") if hidden else ("3", "cuda,cpu", before)
+    assert (variables["CUDA_VISIBLE_DEVICES"], variables["JAX_PLATFORMS"], own) == expected
+
+
+# Ray knows `uv run` by an ancestor's command line, and would start its workers with that.
+UNDER_UV = """
+import contextlib, sys
+from ma2rl.study.ray_pool import RayPool
+from ma2rl.study.worker import Order
+
+with contextlib.closing(RayPool(sys.argv[1], 1, 1, 0)) as pool:
+    from ray._private.runtime_env.uv_runtime_env_hook import _get_uv_run_cmdline
+
+    assert _get_uv_run_cmdline()
+    assert not pool._ray.get_runtime_context().runtime_env
+    print(pool.submit(Order({}, "", "no-plan", "", 1, {})).result(600).reason)
+"""
+
+
+@pytest.mark.parametrize("where", ["local", "address"])
+def test_ray_works_under_uv_run(tmp_path, monkeypatch, request, where):
+    pytest.importorskip("ray")
+    monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", raising=False)
+    address = "local" if where == "local" else request.getfixturevalue("two_nodes")[1]
+    (tmp_path / "run").write_text('"$@"; exit')
+    words = ["uv", "run", sys.executable, "-c", UNDER_UV, address]
+    said = subprocess.check_output(words, executable="/bin/sh", cwd=tmp_path, text=True)
+    assert "cannot see no-plan" in said

@@ -1,6 +1,5 @@
 """`ma2rl sweep`."""
 
-import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +31,9 @@ class Sweep:
     Without it, the study's largest `devices`, which is 1 unless set."""
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS|local")] = None
     """Run on the Ray cluster at HOST:PORT or auto, or start one on this machine."""
-    gpus: Annotated[float, tyro.conf.arg(metavar="X")] = 0.0
-    """GPUs that each run asks Ray for. A fraction shares one, and limits the run's memory."""
+    gpus: Annotated[float | None, tyro.conf.arg(metavar="X")] = None
+    """GPUs that each run asks Ray for. A fraction shares one, and limits the run's memory. 0 hides
+    them, also without Ray. Without it, local runs see every GPU, and runs on Ray see none."""
     retries: Annotated[str, Count] = "2"
     """How often a run whose process or machine dies is started again."""
 
@@ -43,11 +43,16 @@ class Sweep:
             for name, value in (("workers", self.workers), ("cpus", self.cpus))
         )
         retries = parse_count("retries", self.retries)
-        whole = math.isfinite(self.gpus) and self.gpus >= 0 and self.gpus.is_integer()
-        if not (whole or 0.01 <= self.gpus < 1):
-            raise InputError(f"gpus must be a whole number or from 0.01 to 1, not {self.gpus}.")
-        if self.gpus and not self.ray:
-            raise InputError("--gpus is a request to Ray. Add --ray local.")
+        # On Ray, any GPU that a run has not asked for may be another's.
+        gpus = 0.0 if self.gpus is None and self.ray else self.gpus
+        if gpus and not (0.01 <= gpus < 1 or (gpus > 0 and gpus.is_integer())):
+            raise InputError(f"gpus must be a whole number or from 0.01 to 1, not {gpus}.")
+        if gpus and not self.ray:
+            raise InputError("--gpus above 0 is a request to Ray. Add --ray local.")
+        if gpus == 0:  # The study's checks start JAX here, and weigh a run against its device.
+            import jax
+
+            jax.config.update("jax_platforms", "cpu")
 
         from ma2rl.study.expansion import read_study
 
@@ -56,7 +61,7 @@ class Sweep:
 
         from ma2rl.study.sweep import Resources, sweep
 
-        resources = Resources(self.ray, workers, cpus, self.gpus, retries)
+        resources = Resources(self.ray, workers, cpus, gpus, retries)
         failures = sweep(runs, out, resources, lambda message: print(message, file=sys.stderr))
         for run in runs:
             if run.folder not in failures:

@@ -19,6 +19,7 @@ from ma2rl.study.worker import Failure, Order, carry_out
 CONNECT_SECONDS = 5
 # Only orders and failures pass through Ray, whose default store takes a third of the memory.
 OBJECT_STORE_BYTES = 100 * 2**20
+UV_VARIABLE = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 
 class RayPool:
@@ -30,6 +31,10 @@ class RayPool:
                 cleanup.enter_context(this_machine_only())
             self._ray = ray = import_extra("ray", extra="ray", needed_for="--ray")
             cleanup.callback(ray.shutdown)
+            # Under `uv run`, Ray would upload the working directory and build an environment from
+            # it, in which ma2rl or Ray may be missing. It has read the variable on import.
+            if UV_VARIABLE not in os.environ:
+                setattr(ray._private.ray_constants, UV_VARIABLE, False)
             if address == "local":
                 self._start(max((workers or 1) * cpus, runtime.usable_cores()), gpus)
             else:
@@ -48,7 +53,7 @@ class RayPool:
         def settle(task: Future[Failure | None]) -> None:
             del self._pending[outcome]
             if error := task.exception():
-                reason = str(error).strip().splitlines()[-1]
+                reason = str(error).strip().rpartition("\n")[2]  # Some have no words.
                 outcome.set_result(Failure(f"{type(error).__name__}: {reason}", killed=True))
             else:
                 outcome.set_result(task.result())

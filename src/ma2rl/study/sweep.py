@@ -31,7 +31,8 @@ class Resources:
     """A cluster's address, or "local" to start one. Without it, runs are local processes."""
     workers: int | None
     cpus: int | None
-    gpus: float
+    gpus: float | None
+    """For each run. None leaves a local run all of the machine's."""
     retries: int
 
 
@@ -119,9 +120,10 @@ class Schedule:
 def _open_pool(resources: Resources, cpus: int, note: Note) -> Pool:
     if not resources.ray:
         return LocalPool(resources.workers or max(1, runtime.usable_cores() // cpus))
-    pool = RayPool(resources.ray, resources.workers, cpus, resources.gpus)
-    if not pool.has_node_with(cpus, resources.gpus):  # No error, since a cluster can grow.
-        note(f"No node has {cpus} CPUs and {resources.gpus:g} GPUs. Runs wait until one joins.")
+    gpus = resources.gpus or 0
+    pool = RayPool(resources.ray, resources.workers, cpus, gpus)
+    if not pool.has_node_with(cpus, gpus):  # No error, since a cluster can grow.
+        note(f"No node has {cpus} CPUs and {gpus:g} GPUs. Runs wait until one joins.")
     return pool
 
 

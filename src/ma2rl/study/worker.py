@@ -26,6 +26,8 @@ THREAD_VARIABLES = ("NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 GPU_MEMORY_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # One setting, by its name and its older name. JAX refuses to be given both.
 GPU_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# The first is for JAX, which would fail to start on no GPU. The others are for a task's own code.
+NO_GPUS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Order:
     """The sweep's working directory, from which tasks and outside policies are found."""
     cpus: int
     environment: dict[str, str]
-    gpus: float = 0.0
+    gpus: float | None = None
+    """0 hides the machine's GPUs from the run, and None leaves them as they are."""
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,13 @@ def _start(order: Order, cores: Sequence[int], output: Any) -> "subprocess.Popen
 def _environment(order: Order) -> dict[str, str]:
     """Built on the machine that trains, whose own choices about its GPUs stand."""
     gpus = dict(GPU_MEMORY_ON_DEMAND)
-    if 0 < order.gpus < 1 and os.environ.keys().isdisjoint(GPU_SHARE_VARIABLES):
+    hidden = NO_GPUS if order.gpus == 0 else {}  # Ray hides none from a task that asks for none.
+    if 0 < (order.gpus or 0) < 1 and os.environ.keys().isdisjoint(GPU_SHARE_VARIABLES):
         gpus[GPU_SHARE_VARIABLES[0]] = str(order.gpus)  # Ray counts shares, and enforces none.
     # The same threads and devices wherever a run lands, and so the same sums in the same order.
     threads = dict.fromkeys(THREAD_VARIABLES, str(order.cpus))
     devices = {"JAX_NUM_CPU_DEVICES": str(order.settings["devices"] or order.cpus)}
-    return {**gpus, **os.environ, **order.environment, **threads, **devices}
+    return {**gpus, **os.environ, **order.environment, **hidden, **threads, **devices}
 
 
 def _main(cores: Sequence[int]) -> None:
