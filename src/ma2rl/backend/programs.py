@@ -50,9 +50,11 @@ class Program:
         """As in JAX, the result has `out_info`, and a `compile` that may run in another thread."""
         structure, kinds = _signature(arguments)
         path = _place(self._function, repr(self._options), structure, repr(kinds))
+        if path and not compilation_cache.make_private(path.parent):
+            path = None
         if path and (found := _load(path, arguments)):
             return _Found(found)
-        if not (path and _can_write(path.parent)):
+        if not (path and os.access(path.parent, os.W_OK)):
             lowered: Lowered = runtime.jit(self._function, **self._options).lower(*arguments)
             return lowered
         # What comes out of JAX's cache cannot be stored again, and a new name is not in there.
@@ -130,8 +132,11 @@ def _place(*description: Any) -> Path | None:
 
 def _load(path: Path, arguments: tuple[Any, ...]) -> Compiled | None:
     """None for an entry that is missing, damaged or refused, which is then written anew."""
-    with contextlib.suppress(Exception):
-        stored = path.read_bytes()
+    with contextlib.suppress(Exception), path.open("rb") as file:
+        # Unpickling runs code. The open file is asked, since a path can change hands.
+        if not compilation_cache.is_trusted(os.fstat(file.fileno())):
+            return None
+        stored = file.read()
         digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
         if digest == hashlib.sha256(content).digest():
             executable, count, results = pickle.loads(content)
@@ -141,12 +146,6 @@ def _load(path: Path, arguments: tuple[Any, ...]) -> Compiled | None:
     return None
 
 
-def _can_write(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder.is_dir() and os.access(folder, os.W_OK)
-
-
 def _store(path: Path, compiled: Compiled) -> None:
     if not own_code.fingerprint():  # A file was edited while the program was traced.
         return
@@ -154,6 +153,8 @@ def _store(path: Path, compiled: Compiled) -> None:
     # A tree of zeros, since the structure of an Equinox module does not survive pickling.
     results = jax.tree.map(lambda _: 0, compiled.out_info)
     content = pickle.dumps((serialize(compiled)[0], len(devices), results))
+    path.unlink(missing_ok=True)  # An entry that was refused would keep its owner and mode.
+    path.touch(0o600)
     path.write_bytes(hashlib.sha256(content).digest() + content)  # The digest tells a torn write.
     for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_STORED]:
         old.unlink()
