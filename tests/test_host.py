@@ -67,10 +67,11 @@ def by_time(values):
 def test_agents_leave_and_join(rollout):
     alive = rollout.observation.alive
     assert (alive == by_time([[1, 1, 0], [1, 1, 1], [0, 1, 1]])).all()
-    mean_action = (rollout.decision.action * alive).sum(-1) / 3
-    assert (rollout.outcome.reward == rollout.decision.action * alive).all()
+    assert rollout.observation.members.all()
+    paid = rollout.decision.action * alive + by_time([[0, 0, 100]] * 3) * ~alive
+    assert (rollout.outcome.reward == paid).all()
     np.testing.assert_allclose(
-        rollout.outcome.team_reward(rollout.observation.members, "mean"), mean_action, 1e-6
+        rollout.outcome.team_reward(rollout.observation.members, "mean"), paid.mean(-1), 1e-6
     )
 
 

@@ -58,6 +58,7 @@ class EntityReader(Reader):
             legal[slot] = self.legal(agent, given, infos.get(agent))
             if targets:  # Padding cannot be a target.
                 legal[slot, own_options:] &= present[slot, self._targets[slot]]
+        present[:, 0] = True  # An agent is one of the team, whether or not it acts now.
         return assembled(
             Observation,
             entities=entities,

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ma2rl.core.errors import InputError, import_extra
-from ma2rl.envs.adapters.parallel import Wrapper, as_parallel
+from ma2rl.envs.adapters.parallel import as_parallel
+from ma2rl.envs.adapters.wrapper import Wrapper
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class FlatReader(Reader):
             Observation,
             entities=rows,
             visible=alive[:, None],
-            present=alive[:, None],
+            present=np.ones((team, 1), bool),
             target_rows=np.zeros((team, 0), np.int32),
             action_mask=legal,
             alive=alive,
@@ -137,7 +137,7 @@ def _state_size(env: Any) -> int:
         return 0
     try:
         return len(_state(env))
-    except (AttributeError, NotImplementedError, TypeError):
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
         return 0
 
 

@@ -1,6 +1,6 @@
 """One side of a `ParallelEnv`, and the opponent that plays the other."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,12 +8,15 @@ import numpy as np
 
 from ma2rl.core.types import Layout, Size
 from ma2rl.envs.adapters.host_translators import HostTranslator
-from ma2rl.envs.adapters.parallel import Wrapper
 from ma2rl.envs.adapters.petting_zoo import checked_step
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent
 from ma2rl.envs.adapters.sides import Bot, Sides, at_random
 from ma2rl.envs.adapters.team import PlayerFactory, Team, Translator
 from ma2rl.envs.adapters.team_actions import Agent
+from ma2rl.envs.adapters.wrapper import Wrapper
+
+# The others may never finish. They get this many steps in a row without the team.
+MOST_STEPS_ALONE = 1000
 
 
 class Side(Wrapper):
@@ -32,7 +35,10 @@ class Side(Wrapper):
 
 
 class Opposed(Side):
-    """The team's side. Its episode ends with its last agent."""
+    """The team's side. While none of it acts, the others play on within one step of the team's.
+
+    An agent may come back, or be paid and told that it won when the game ends.
+    """
 
     def __init__(self, task: str, env: Any, sides: Sides) -> None:
         team, self.others = sides.split(task, env.possible_agents)
@@ -48,9 +54,16 @@ class Opposed(Side):
         self._heard = self.env.reset(seed=seed)
         # Its draws must not repeat those that the environment makes from the same seed.
         self._opponent.reset(None if seed is None else seed + 2**32)
-        return tuple(map(self.own, self._heard))
+        observations, infos = map(self.own, self._heard)
+        observations, self._owed, *_, infos = self._played_on(observations, {}, {}, {}, infos)
+        return observations, infos
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        observations, rewards, *rest = self._step(actions)
+        rewards, self._owed = _added(self._owed, rewards), {}
+        return self._played_on(observations, rewards, *rest)
+
+    def _step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
         theirs = self._opponent.act(*self._heard) if self._theirs.agents else {}
         both = {**theirs, **actions}
         answer = self.env.step({agent: both[agent] for agent in self.env.agents if agent in both})
@@ -58,9 +71,32 @@ class Opposed(Side):
         self._heard = observations, infos
         return tuple(map(self.own, answer))
 
+    def _played_on(self, *answer: ByAgent) -> tuple[ByAgent, ...]:
+        """A step's answer, with what follows until one of the team acts or the game ends."""
+        observations, rewards, terminations, truncations, infos = map(dict, answer)
+        for _ in range(MOST_STEPS_ALONE):
+            if self.agents or not self.env.agents:
+                break
+            seen, paid, terminated, truncated, told = self._step({})
+            observations |= seen
+            rewards = _added(rewards, paid)
+            for agent in self.agents:  # What it was told as it left no longer holds.
+                terminations[agent], truncations[agent], infos[agent] = False, False, {}
+            terminations |= {agent: True for agent, flag in terminated.items() if flag}
+            truncations |= {agent: True for agent, flag in truncated.items() if flag}
+            for agent, info in told.items():
+                if isinstance(info, Mapping):
+                    infos[agent] = {**(infos.get(agent) or {}), **info}
+        return observations, rewards, terminations, truncations, infos
+
     def face(self, weights: Sequence[np.ndarray]) -> None:
         assert isinstance(self._opponent, _Rival)
         self._opponent.take_on(weights)
+
+
+def _added(rewards: ByAgent, more: ByAgent) -> dict[Agent, Any]:
+    both = (a for a in more if rewards.get(a) is not None and more[a] is not None)
+    return {**more, **rewards, **{agent: rewards[agent] + more[agent] for agent in both}}
 
 
 class _Rival(Team):

@@ -1,16 +1,25 @@
 """Gymnasium's environments and PettingZoo's turn-based ones, with a `ParallelEnv`'s interface."""
 
+import contextlib
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from ma2rl.core.errors import InputError
+from ma2rl.core.nested_masks import flat_mask
+from ma2rl.core.spaces import as_space, decode, random_code
 from ma2rl.core.user_code import kinds_of
-from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent
+from ma2rl.envs.adapters.gymnasium_state import GlobalState
+from ma2rl.envs.adapters.reader import ByAgent, plain
 from ma2rl.envs.adapters.team_actions import Agent
+from ma2rl.envs.adapters.turns import InTurns
+from ma2rl.envs.adapters.wrapper import Wrapper as Wrapper
 
 # As sb3-contrib and EPyMARL name them.
 MASK_METHODS = ("action_masks", "get_avail_actions")
-STATE_METHODS = ("state", "get_state")
 
 
 def is_turn_based(env: Any) -> bool:
@@ -19,11 +28,7 @@ def is_turn_based(env: Any) -> bool:
 
 def as_parallel(task: str, env: Any) -> Any:
     if is_turn_based(env):
-        from pettingzoo.utils import conversions
-
-        if env.metadata.get("is_parallelizable"):
-            return conversions.aec_to_parallel(env)
-        return InTurns(env, conversions.turn_based_aec_to_parallel(env))
+        return InTurns(task, env)
     if "gymnasium.Env" in kinds_of(env):
         return GymnasiumTeam(task, env)
     if "gymnasium.VectorEnv" in kinds_of(env):
@@ -34,31 +39,6 @@ def as_parallel(task: str, env: Any) -> Any:
             "environment of PettingZoo, Gymnasium, JaxMARL or Jumanji, or a ma2rl.Env."
         )
     return env
-
-
-class Wrapper:
-    """What it does not change is its environment's."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "env" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.env, name)
-
-
-class InTurns(Wrapper):
-    """A step is one agent's turn. PettingZoo says whose after a step, but not after a reset."""
-
-    def __init__(self, turn_based: Any, parallel: Any) -> None:
-        super().__init__(parallel)
-        self._turn_based = turn_based
-
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
-        observations, infos = self.env.reset(seed=seed, options=options)
-        turn = {ACTIVE_AGENT: self._turn_based.agent_selection}
-        return observations, {agent: {**infos.get(agent, {}), **turn} for agent in observations}
 
 
 class GymnasiumTeam:
@@ -78,8 +58,8 @@ class GymnasiumTeam:
         self.metadata = {**env.metadata, "name": type(env.unwrapped).__name__}
         self.close, self.is_gymnasium = env.close, True
         self._masks = _method(env, MASK_METHODS)
-        if state := _method(env, STATE_METHODS):
-            self.state = state
+        self.state = GlobalState(env)
+        self._latest_masks: dict[Agent, Any] = {}
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
         self.agents = self.possible_agents
@@ -90,34 +70,71 @@ class GymnasiumTeam:
         answer = self._env.step(self.joined(actions))
         names = "observation, reward, terminated, truncated, info"
         observation, reward, *flags, info = self._parts("step", answer, names)
-        agents = self.possible_agents
+        acted = self.agents
         if self._is_team and not _is_listed(reward):  # The team's, and so the sum of theirs.
-            reward = [reward / len(agents)] * len(agents)
-        terminated, truncated = (all(each) if _is_listed(each) else bool(each) for each in flags)
-        if not terminated and all(map(_is_listed, flags)):  # Some may have ended before the cut.
-            truncated = all(map(any, zip(*flags, strict=True)))
-        if terminated or truncated:
-            self.agents = []
+            reward = [reward / len(acted)] * len(self.possible_agents)
+        # A tuple has a place for an agent that has ended, and what is in it means nothing.
+        by_agent = self.by_agent("reward", reward), *map(self.flags, flags)
+        rewards, terminated, truncated = ({a: each[a] for a in acted} for each in by_agent)
+        self.agents = [agent for agent in acted if not (terminated[agent] or truncated[agent])]
         observations, infos = self.named(observation, info)
-        ends = dict.fromkeys(agents, terminated), dict.fromkeys(agents, truncated)
-        return observations, self.by_agent("reward", reward), *ends, infos
+        return observations, rewards, terminated, truncated, infos
+
+    def flags(self, given: Any) -> dict[Agent, bool]:
+        """From a flag for each agent, or one for the team."""
+        agents = self.possible_agents
+        if _is_listed(given) and len(given) == len(agents):
+            return {agent: bool(np.all(flag)) for agent, flag in zip(agents, given, strict=True)}
+        return dict.fromkeys(agents, bool(np.all(given)))
 
     def named(self, observation: Any, info: Any) -> tuple[ByAgent, ByAgent]:
         """Observations and infos by agent."""
         info = info if isinstance(info, Mapping) else {}
-        infos = dict.fromkeys(self.possible_agents, info)
+        own = {name: values for name, values in info.items() if self._is_by_agent(values)}
+        infos: dict[Agent, Any] = {
+            agent: {**info, **{name: values[index] for name, values in own.items()}}
+            for index, agent in enumerate(self.possible_agents)
+        }
         masks = info.get("action_mask")
         if masks is None and self._masks:
             masks = self._masks()
-        if masks is not None:
-            by_agent = self.by_agent("action mask", masks)
-            infos = {agent: {**info, "action_mask": mask} for agent, mask in by_agent.items()}
-        return self.by_agent("observation", observation), infos
+        observations = self.by_agent("observation", observation)
+        self._latest_masks = {} if masks is None else self.by_agent("action mask", masks)
+        for agent, mask in self._latest_masks.items():
+            infos[agent]["action_mask"] = mask
+        self._latest_masks |= {
+            agent: each["action_mask"]
+            for agent, each in observations.items()
+            if isinstance(each, Mapping) and "action_mask" in each
+        }
+        return observations, infos
 
     def joined(self, actions: ByAgent) -> Any:
         """As the environment takes them."""
-        in_order = tuple(actions[agent] for agent in self.possible_agents)
+        in_order = tuple(self.filled(actions, self.possible_agents).values())
         return in_order if self._is_team else in_order[0]
+
+    def filled(self, actions: ByAgent, agents: Sequence[Agent]) -> dict[Agent, Any]:
+        """The environment still needs an action of each agent that has ended."""
+        acting = set(self.agents)
+        return {a: actions[a] if a in acting else self._filler(a) for a in agents}
+
+    def _filler(self, agent: Agent) -> Any:
+        """The first legal option of each choice, and the middle of each range."""
+        space = as_space(self.action_space(agent))
+        legal = flat_mask(space, None)
+        with contextlib.suppress(ValueError):  # Nothing vouches for such an agent's mask.
+            legal = flat_mask(space, self._latest_masks.get(agent))
+        code = random_code(space, legal[None], lambda shape: np.full(shape, 0.5))
+        return jax.tree.map(lambda part: plain(part[0, ...]), decode(space, code))
+
+    def _is_by_agent(self, values: Any) -> bool:
+        """Whether an entry of an info holds one number for each agent."""
+        if not isinstance(values, list | tuple) and getattr(values, "ndim", 0) != 1:
+            return False
+        return len(values) == len(self.possible_agents) and all(
+            isinstance(each, numbers.Real) or getattr(each, "shape", None) == () for each in values
+        )
 
     def by_agent(self, what: str, given: Any) -> dict[Agent, Any]:
         agents, values = self.possible_agents, given if self._is_team else [given]

@@ -14,10 +14,14 @@ from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.envs.adapters.entity_reader import EntityReader, gives_rows
 from ma2rl.envs.adapters.flat_reader import FlatReader
-from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader, Shapes
+from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader, Shapes, as_array
+from ma2rl.envs.adapters.running_statistics import check_fixed_observations, check_fixed_rewards
 from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.checker.contract import FINITE_REWARD
 from ma2rl.envs.host import Breach, Simulator
+
+ON_THE_ROSTER = "pay only agents, and list every one in possible_agents."
+PLAIN_VERDICT = 'give "won" as True or False.'
 
 
 def open_reader(
@@ -34,8 +38,11 @@ def open_reader(
 
 class PettingZoo(Simulator):
     def __init__(self, task: str, env: Any, shapes: Shapes | None) -> None:
+        check_fixed_observations(task, env)
+        check_fixed_rewards(task, env)
         self._task, self._env, self._shapes = task, env, shapes
         self._acting: list[Agent] = []
+        self._verdicts: dict[Agent, bool] = {}
         self.reports_wins = False
 
     def reset(self, seed: int) -> Observation:
@@ -43,6 +50,7 @@ class PettingZoo(Simulator):
         if not hasattr(self, "reader"):  # Some environments have no agents until a reset.
             self.reader = open_reader(self._task, self._env, observations, self._shapes)
         self.reader.begin_episode()
+        self._verdicts = {}
         self._acting = self.reader.assign_slots(self._env.agents)
         self._latest = self.reader.read(self._acting, observations, infos)
         return self._latest
@@ -51,13 +59,12 @@ class PettingZoo(Simulator):
         reader, acted = self.reader, self._acting
         answer = self._env.step(reader.actions(acted, actions))
         observations, rewards, terminations, truncations, infos = checked_step(self._task, answer)
-        reward = np.zeros(len(actions), np.float32)
-        for agent in acted:
-            reward[reader.slots[agent]] = self._reward(agent, rewards)
         ended = {agent for agent in acted if terminations.get(agent) or truncations.get(agent)}
         self._acting = reader.assign_slots(
             [agent for agent in self._env.agents if agent not in ended]
         )
+        reward = self._rewards(acted, rewards)
+        self._hear_verdicts(infos)
 
         if self._acting:
             for agent in ended.intersection(self._env.agents):
@@ -70,11 +77,15 @@ class PettingZoo(Simulator):
         cut = [agent for agent in acted if truncations.get(agent) and not terminations.get(agent)]
         if all(agent in observations for agent in cut):  # Else the step before must serve.
             self._latest = reader.read(cut, observations, infos)
-        verdicts = [i["won"] for i in infos.values() if isinstance(i, Mapping) and "won" in i]
-        self.reports_wins |= bool(verdicts)
-        return self._latest, _outcome(
-            reward, not cut, bool(cut), any(verdicts), info=_numbers(infos)
-        )
+        won = any(self._verdicts.values())
+        return self._latest, _outcome(reward, not cut, bool(cut), won, info=_numbers(infos))
+
+    def winners(self) -> np.ndarray:
+        """By slot, those that have been told that they won this episode."""
+        winners = np.zeros(self.reader.shapes.size.agents, bool)
+        for agent, slot in self.reader.slots.items():
+            winners[slot] = self._verdicts.get(agent, False)
+        return winners
 
     def face(self, weights: Sequence[np.ndarray]) -> None:
         self._env.face(weights)
@@ -88,6 +99,30 @@ class PettingZoo(Simulator):
     def take_breaches(self) -> list[Breach]:
         breaches, self.reader.breaches = self.reader.breaches, []
         return breaches
+
+    def _rewards(self, acted: Sequence[Agent], rewards: ByAgent) -> np.ndarray:
+        """By slot. An agent may also be paid while it is away, or before it has joined."""
+        reader = self.reader
+        by_slot = np.zeros(reader.shapes.size.agents, np.float32)
+        paid = (agent for agent, reward in rewards.items() if reward is not None)
+        for agent in dict.fromkeys([*acted, *paid]):
+            if not (reward := self._reward(agent, rewards)):
+                continue
+            if agent not in reader.slots and agent not in reader.roster:
+                reader.note(agent, f"it is paid {reward:g}, and is not in the team.", ON_THE_ROSTER)
+            elif reader.assign_slots([agent]):
+                by_slot[reader.slots[agent]] = reward
+        return by_slot
+
+    def _hear_verdicts(self, infos: ByAgent) -> None:
+        """Each agent's latest counts, since one that leaves early is told nothing at the end."""
+        for agent, info in infos.items():
+            if isinstance(info, Mapping) and (given := info.get("won")) is not None:
+                self.reports_wins, flag = True, as_array(given, None)
+                if flag is not None and flag.size == 1 and flag.item() in (0, 1):
+                    self._verdicts[agent] = bool(flag.item())
+                else:
+                    self.reader.note(agent, f'its "won" is {given!r}.', PLAIN_VERDICT)
 
     def _reward(self, agent: Agent, rewards: ByAgent) -> float:
         reward = rewards.get(agent)

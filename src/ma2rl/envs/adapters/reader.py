@@ -62,7 +62,7 @@ class Reader(abc.ABC):
         own = {
             agent: self.team_actions.own_action(agent, self.slots[agent], team) for agent in agents
         }
-        return own if space is None else {a: jax.tree.map(_plain, each) for a, each in own.items()}
+        return own if space is None else {a: jax.tree.map(plain, each) for a, each in own.items()}
 
     def assign_slots(self, agents: Sequence[Agent]) -> list[Agent]:
         """Those of `agents` that have a slot, once the new ones have taken theirs."""
@@ -124,5 +124,5 @@ def as_array(values: Any, dtype: Any) -> np.ndarray | None:
         return None
 
 
-def _plain(part: np.ndarray) -> Any:
+def plain(part: np.ndarray) -> Any:
     return part.item() if part.ndim == 0 and part.dtype == np.int64 else part
