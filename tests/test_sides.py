@@ -1,4 +1,4 @@
-"""`--team` and `--opponent`, and the warning that asks for them."""
+"""`--team` and `--opponent`, and the refusal that asks for them."""
 
 from pathlib import Path
 
@@ -8,7 +8,10 @@ import pytest
 from helpers import command, flags
 
 import ma2rl
-from ma2rl.envs.checker.opposition import opposition
+from ma2rl.core.settings import RunSettings
+from ma2rl.envs import make_env
+from ma2rl.envs.adapters.sides import Sides
+from ma2rl.envs.checker.opposition import Ending, Verdict, opposition, rivals, suspicion
 from ma2rl.training.config import default_folder
 
 FILE = Path(duel.__file__)
@@ -82,9 +85,72 @@ def test_each_match_has_a_default_folder_of_its_own():
     assert len(folders) == len(matches)
 
 
-def test_training_warns_once_of_opposed_rewards(tmp_path, capsys):
-    assert command("train", *flags(tasks=TASK, steps=512, out=tmp_path, **QUICK)) == 0
-    assert capsys.readouterr().err.count("--team 'guesser_*'") == 1
+class Match(duel.Duel):
+    """The winner of the last round gets a point, and the loser nothing."""
+
+    def __init__(self, told="winner", draws=True):
+        self.metadata, self.possible_agents = {"name": "match"}, ["blue_0", "red_0"]
+        self.told, self.draws = told, draws
+
+    def step(self, actions):
+        agents, self.round = self.agents, self.round + 1
+        over = self.round == duel.ROUNDS
+        self.agents = [] if over else agents
+        place = actions["blue_0"] if self.draws else actions["blue_0"] % 2
+        rewards = {agent: float(over and place == index) for index, agent in enumerate(agents)}
+        told = {"winner": [a for a in agents if rewards[a]], "all": agents, "none": []}[self.told]
+        infos = {a: {"won": True} if a in told and any(rewards.values()) else {} for a in agents}
+        return dict.fromkeys(agents, self.round), rewards, dict.fromkeys(agents, over), {}, infos
+
+
+MATCH = f"{__file__}:Match"
+
+
+@pytest.mark.parametrize(
+    "task, words",
+    [
+        (TASK, "gains when hider loses.*--team 'guesser_\\*'"),
+        (MATCH, "never win together.*--team 'blue_\\*'"),
+        (f"{MATCH},told=none,draws=false", "total is always the same"),
+    ],
+)
+def test_two_sides_are_not_trained_as_one_team(task, words, tmp_path, capsys):
+    with pytest.raises(ma2rl.InputError, match=words):
+        ma2rl.train(task, steps=1024, out=tmp_path, progress=False, **QUICK)
+    assert command("check-env", task, "--in-process") == 0
+    assert "rewards are opposed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "task, how", [(MATCH, {"team": "*"}), (MATCH, {"reward": "own"}), (f"{MATCH},told=all", {})]
+)
+def test_one_team_by_the_users_word_or_by_its_wins_trains(task, how, tmp_path, capsys):
+    assert command("train", *flags(tasks=task, steps=512, out=tmp_path, **QUICK, **how)) == 0
+    assert "opposed" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "task", ["spread:2", "gym:lbforaging:Foraging-5x5-2p-1f-v3", "jaxmarl:MPE_simple_tag_v3"]
+)
+def test_any_task_may_be_called_one_team(task):
+    env = make_env(task, RunSettings(in_process=True), Sides("*"))
+    assert not env.adaptation.others
+
+
+def test_mates_that_take_turns_or_trade_favours_are_not_opposed():
+    rng, names = np.random.default_rng(0), ["a", "b"]
+    turns = np.tile(np.eye(2), (4, 1))
+    favours = (rng.random((200, 8, 2)) < 0.5) @ np.array([[-1, 2], [2, -1]])
+    for rewards in (turns * (rng.random((200, 8, 1)) < 0.8), -np.tile(turns, (200, 1, 1)), favours):
+        endings = [Ending(each.sum(0), len(each), False) for each in rewards]
+        assert opposition(rewards, names, endings) is None
+        assert (suspicion(rewards, names, endings) is not None) == (rewards is favours)
+
+
+@pytest.mark.parametrize("chance", [0.02, 0.1, 0.5])
+def test_mates_that_win_only_if_they_survive_are_not_rivals(chance):
+    survived = np.random.default_rng(0).random((500, 8)) < chance
+    assert rivals([Verdict(each * 1.0, each, np.ones(8, bool)) for each in survived]) is None
 
 
 def test_rewards_that_are_unrelated_shared_or_shared_out_are_not_opposed():

@@ -1,14 +1,19 @@
 """What a user should hear about a run that can nonetheless go on."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from ma2rl.backend import runtime
+from ma2rl.core.errors import InputError
 from ma2rl.core.types import Outcome
-from ma2rl.envs.adapters.sides import listed
-from ma2rl.envs.checker.opposition import opposition
+from ma2rl.envs.adapters.sides import EVERYONE, listed
+from ma2rl.envs.checker.opposition import Ending, Rewards, Verdict, opposition, suspicion
+from ma2rl.envs.checker.survey import play_for_verdicts
+from ma2rl.envs.host import HostEnv
+from ma2rl.envs.workers.processes import isolated
 from ma2rl.store import Policy
 from ma2rl.store.checkpoint import Position
 from ma2rl.training.callbacks import Watcher
@@ -64,25 +69,68 @@ def note_inexact_resume(watcher: Watcher, start: Position, trainer: Trainers, se
 
 
 class OppositionCheck:
-    """Warns once, if the first rollouts show that the team has two sides."""
+    """Refuses a team that has two sides. If that is in doubt, or the user chose it, warns once."""
 
     def __init__(self, watcher: Watcher, job: FamilyJob) -> None:
-        self._watcher, self._envs = watcher, job.envs
-        self._rewards: dict[str, list[np.ndarray]] = {
-            task: []
-            for task, env in job.envs.items()
-            # With rewards of their own, two sides can share a network.
-            if len(env.adaptation.agents) > 1 and job.reward != "own"
-        }
+        self._watcher, self._envs, self._run = watcher, job.envs, job.settings.run
+        # With rewards of their own, two sides can share a network.
+        wanted = job.reward != "own" and self._run.team != EVERYONE
+        teams = [name for name, env in job.envs.items() if len(env.adaptation.agents) > 1]
+        self._played = {task: _Played() for task in teams if wanted}
+        self._unasked, self._has_warned = set(self._played), False
 
     def __call__(self, outcomes: Sequence[Outcome]) -> None:
         """Each task's, under the axes `seed time env`. Those of recorded play come last."""
         for (task, env), outcome in zip(self._envs.items(), outcomes, strict=False):
-            if task in self._rewards:
-                so_far = self._rewards[task]
-                so_far.extend(np.asarray(outcome.reward[0]).swapaxes(0, 1))
-                if opposed := opposition(so_far, env.adaptation.agents):
-                    self._watcher.warn(f"In {task}, {opposed}")
-                    self._rewards.clear()
-                elif len(so_far) * len(so_far[0]) >= OPPOSITION_STEPS:
-                    del self._rewards[task]
+            verdicts: list[Verdict] = []
+            if task in self._unasked and isinstance(env, HostEnv) and _has_uneven_win(outcome):
+                # A rollout does not say who won, so a copy of the task is played to find out.
+                self._unasked.remove(task)
+                verdicts = isolated(task, functools.partial(play_for_verdicts, env), self._run)
+            if played := self._played.get(task):
+                played.add(outcome)
+                if played.steps >= OPPOSITION_STEPS:
+                    del self._played[task]
+            if played or verdicts:
+                self._judge(task, env.adaptation.agents, played or _Played(), verdicts)
+
+    def _judge(
+        self, task: str, names: Sequence[str], played: "_Played", verdicts: Sequence[Verdict]
+    ) -> None:
+        sure = opposition(played.stretches, names, played.endings, verdicts)
+        if sure and not self._run.team:
+            raise InputError(f"In {task}, {sure}")
+        doubt = sure or suspicion(played.stretches, names, played.endings)
+        if doubt and not self._has_warned:
+            self._has_warned = True
+            self._watcher.warn(f"In {task}, {doubt}")
+
+
+class _Played:
+    """The rewards of one task's first seed, by rollout and by episode."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.stretches: list[Rewards] = []
+        self.endings: list[Ending] = []
+        # By copy. Its first episode may have begun before a resume, and is left out.
+        self._underway: dict[int, list[np.ndarray]] = {}
+
+    def add(self, outcome: Outcome) -> None:
+        rewards, done, terminated = (
+            np.asarray(each[0]) for each in (outcome.reward, outcome.done, outcome.terminated)
+        )
+        self.steps += done.size
+        self.stretches.extend(rewards.swapaxes(0, 1))
+        for time, copy in np.ndindex(done.shape):
+            if (steps := self._underway.get(copy)) is not None:
+                steps.append(rewards[time, copy])
+            if done[time, copy]:
+                self._underway[copy] = []
+                if steps:
+                    cut = not terminated[time, copy]
+                    self.endings.append(Ending(np.sum(steps, axis=0), len(steps), cut))
+
+
+def _has_uneven_win(outcome: Outcome) -> bool:
+    return bool(np.any(outcome.won) and np.ptp(outcome.reward, axis=-1).any())

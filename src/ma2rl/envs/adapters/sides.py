@@ -14,6 +14,8 @@ from ma2rl.envs.adapters.team import PlayerFactory
 from ma2rl.envs.adapters.team_actions import Agent
 
 NAMES_SHOWN = 8
+EVERYONE = "*"
+"""As `--team`, it says that all agents are one team, whatever their rewards suggest."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Sides:
     opponent: PlayerFactory | Bot | None = None
     """Without one, the others play at random, or by a built-in task's own script."""
 
+    @property
+    def is_one(self) -> bool:
+        return self.team in ("", EVERYONE) and self.opponent is None
+
     def split(self, task: str, agents: Sequence[Agent]) -> tuple[list[Agent], list[Agent]]:
         """The team, and the others."""
         if self.opponent and not self.team:
@@ -45,7 +51,7 @@ class Sides:
                 "An opponent plays the agents outside --team, so give that too. "
                 f"The agents of {task} are {listed(agents)}."
             )
-        team = [agent for agent in agents if fnmatch.fnmatchcase(str(agent), self.team or "*")]
+        team = [agent for agent in agents if fnmatch.fnmatchcase(str(agent), self.team or EVERYONE)]
         others = [agent for agent in agents if agent not in team]
         if not team:
             raise InputError(
@@ -60,17 +66,17 @@ class Sides:
 
     def arranged(self, task: str, env: Any) -> Any:
         """A built-in task, against the opponent."""
-        if self == ONE_SIDE or getattr(env, "other_side", None) is None:
+        if self.is_one or getattr(env, "other_side", None) is None:
             self.check_none(task)
             return env
-        if self.team or self.opponent is None:
+        if self.team not in ("", EVERYONE) or self.opponent is None:
             raise InputError(f"{task} takes no --team: the team is the first side in its name.")
         if isinstance(self.opponent, Bot):
             raise InputError(f"The opponent in {task} is a policy, self or scripted:random.")
         return env.against(self.opponent(env.layout, env.other_side))
 
     def check_none(self, task: str) -> None:
-        if self != ONE_SIDE:
+        if not self.is_one:
             raise InputError(
                 f"{task} has one side, so it takes no --team or --opponent. They are for SMAX, or "
                 "an environment of PettingZoo, Gymnasium, JaxMARL or Jumanji."

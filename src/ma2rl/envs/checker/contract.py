@@ -69,6 +69,11 @@ class CheckedSimulator:
     def face(self, weights: Sequence[np.ndarray]) -> None:
         self._simulator.face(weights)
 
+    def winners(self) -> np.ndarray | None:
+        """Of the episode, if the simulator tells each agent whether it won."""
+        told = getattr(self._simulator, "winners", None)
+        return told() if told else None
+
     def close(self) -> None:
         # A simulator that has failed often fails to close too, and the first error says more.
         with contextlib.suppress(Exception):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ma2rl.core.digits import format_score, format_share
 from ma2rl.envs.adapters.sides import listed
-from ma2rl.envs.checker.opposition import opposition
+from ma2rl.envs.checker.opposition import opposition, suspicion
 from ma2rl.envs.checker.survey import EPISODE_STEPS, Survey
 from ma2rl.envs.host import HostEnv
 
@@ -60,7 +60,8 @@ def _flat_facts(env: HostEnv) -> Iterator[tuple[str, str]]:
 
 
 def warnings(env: HostEnv, found: Survey) -> Iterator[str]:
-    if opposed := opposition(found.rewards, env.adaptation.agents):
+    played = found.rewards, env.adaptation.agents, found.endings
+    if opposed := opposition(*played, found.verdicts) or suspicion(*played):
         yield opposed
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.spaces import random_code
 from ma2rl.core.types import Outcome
 from ma2rl.envs.checker.contract import CheckedSimulator, Heartbeat, describe_breach
+from ma2rl.envs.checker.opposition import Ending, Rewards, Verdict, rivals
 from ma2rl.envs.checker.row_order import RowOrder
 from ma2rl.envs.host import Breach, HostEnv
 from ma2rl.envs.workers.simulators import SEED_LIMIT
@@ -23,6 +23,8 @@ EPISODE_STEPS = 10_000
 REPEATED_STEPS = 50
 # Opposed rewards may be rare under random play, so they are looked for over this many steps.
 REWARD_STEPS = 3_000
+# And agents that never win together, over at most this many steps and episodes.
+VERDICT_STEPS, VERDICT_EPISODES = 30_000, 500
 
 
 @dataclass
@@ -40,8 +42,10 @@ class Survey:
     hidden_targets_allowed: int = 0
     uneven: bool = False
     """Whether agents' rewards ever differed in a step."""
-    rewards: list[Float[np.ndarray, "time agent"]] = field(default_factory=list)
+    rewards: list[Rewards] = field(default_factory=list)
     """By episode, where they may be opposed."""
+    endings: list[Ending] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
     seed_repeats: bool = True
     copies_agree: bool = True
     row_order: RowOrder = field(default_factory=RowOrder)
@@ -100,13 +104,15 @@ def survey(
                     found.count(seen)
                     found.steps += 1
                     found.reward += float(outcome.team_reward(seen.members, env.adaptation.reward))
-                    found.uneven |= outcome.by_agent and bool(outcome.uneven(seen.alive))
+                    found.uneven |= outcome.by_agent and bool(outcome.uneven(seen.members))
                 found.episodes += 1
                 found.unfinished += not outcome.done
                 found.wins += bool(outcome.done and outcome.won)
             if not found.breaches:
                 if len(env.adaptation.agents) > 1 and (found.uneven or not found.reward):
-                    found.rewards = list(_rewards(simulator, seeds[0]))
+                    _gather_rewards(found, simulator, seeds[0])
+                    if found.wins and found.uneven:
+                        found.verdicts = _verdicts(simulator, seeds[0])
                 alone = _opening(simulator, seeds[0])
                 found.seed_repeats = _opening(simulator, seeds[0]) == alone
                 if found.seed_repeats and not pure:
@@ -118,12 +124,36 @@ def survey(
     return found
 
 
-def _rewards(simulator: CheckedSimulator, seed: int) -> Iterator[Float[np.ndarray, "time agent"]]:
+def play_for_verdicts(env: HostEnv, heartbeat: Heartbeat) -> list[Verdict]:
+    with contextlib.closing(CheckedSimulator(env, heartbeat)) as simulator:
+        return _verdicts(simulator, 0)
+
+
+def _gather_rewards(found: Survey, simulator: CheckedSimulator, seed: int) -> None:
     left = REWARD_STEPS
     while left > 0:
         steps = play_randomly(simulator, (seed + left) % SEED_LIMIT, REWARD_STEPS // 10)
-        yield (rewards := np.stack([outcome.reward * seen.alive for seen, outcome in steps]))
+        outcomes = [outcome for _, outcome in steps]
+        found.rewards.append(rewards := np.stack([outcome.reward for outcome in outcomes]))
+        found.endings.append(Ending(rewards.sum(0), len(rewards), not outcomes[-1].terminated))
         left -= len(rewards)
+
+
+def _verdicts(simulator: CheckedSimulator, seed: int) -> list[Verdict]:
+    """Until some are found to be rivals, or all to win together."""
+    verdicts: list[Verdict] = []
+    left = VERDICT_STEPS
+    while left > 0 and len(verdicts) < VERDICT_EPISODES and not rivals(verdicts):
+        steps = list(play_randomly(simulator, (seed + left) % SEED_LIMIT, left))
+        seen, outcome = steps[-1]
+        if (winners := simulator.winners()) is None or not outcome.done:
+            break
+        returns = np.sum([outcome.reward for _, outcome in steps], axis=0)
+        verdicts.append(Verdict(returns, winners, seen.alive))
+        if winners[seen.members].all():
+            break
+        left -= len(steps)
+    return verdicts
 
 
 def _opening(
