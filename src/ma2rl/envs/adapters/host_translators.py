@@ -9,10 +9,13 @@ from jaxtyping import Bool
 from ma2rl.core.errors import InputError
 from ma2rl.core.types import Observation
 from ma2rl.envs.adapters.entity_wrapper import EntityWrapper
-from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper
+from ma2rl.envs.adapters.parallel import GymnasiumTeam
 from ma2rl.envs.adapters.petting_zoo import open_reader
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader
 from ma2rl.envs.adapters.team import Translator
+from ma2rl.envs.adapters.team_actions import Agent
+from ma2rl.envs.adapters.turns import has_ended
+from ma2rl.envs.adapters.wrapper import Wrapper
 
 
 class HostTranslator(Translator):
@@ -42,7 +45,7 @@ class HostTranslator(Translator):
             self._reader = open_reader(self._task, self._env, observations, with_state=False)
             self._reader.begin_episode()
             self.layout, self.size = self._reader.shapes.layout, self._reader.shapes.size
-        self.may_lack_masks = (
+        self.lacks_infos = (
             infos is None and bool(self.layout.own_options) and not _hold_masks(observations)
         )
         self._acting = self._reader.assign_slots(agents)
@@ -64,12 +67,25 @@ class HostTranslator(Translator):
         return waiting
 
 
-class TurnTranslator(HostTranslator):
+class CycleTranslator(HostTranslator):
+    """For PettingZoo's `agent_iter`, in which an agent that has ended has one more turn."""
+
+    def forced_actions(self, ended: frozenset[Agent]) -> Any:
+        env = self._env
+        if has_ended(env, mover := env.agent_selection):
+            return {mover: None} if mover in env.agents else {}
+        return {} if all(has_ended(env, agent) for agent in env.agents) else None
+
+    def read(self, observations: Any, infos: Any) -> Observation:
+        return super().read(observations, infos or self._env.infos)
+
+
+class TurnTranslator(CycleTranslator):
     """For a game that trains a turn at a time, in which those that wait also observe."""
 
     def read(self, observations: Any, infos: Any) -> Observation:
         env = self._env
-        watched = {agent: env.observe(agent) for agent in env.agents}
+        watched = {agent: env.observe(agent) for agent in env.agents if not has_ended(env, agent)}
         turn = {agent: {**env.infos[agent], ACTIVE_AGENT: env.agent_selection} for agent in watched}
         return super().read(watched | dict(observations), turn)
 
@@ -83,7 +99,11 @@ class GymnasiumTranslator(HostTranslator):
 
     def __init__(self, task: str, whole: GymnasiumTeam, env: Any, *, rows: bool) -> None:
         super().__init__(task, env, rows=rows)
-        self._whole = whole
+        self._whole, self._members = whole, env.possible_agents
+
+    def forced_actions(self, ended: frozenset[Agent]) -> Any:
+        self._whole.agents = [agent for agent in self._whole.possible_agents if agent not in ended]
+        return None if self._env.agents else self._whole.filled({}, self._members)
 
     def read(self, observations: Any, infos: Any) -> Observation:
         observations, by_agent = self._whole.named(observations, infos)
@@ -92,7 +112,9 @@ class GymnasiumTranslator(HostTranslator):
 
     def write(self, codes: np.ndarray) -> Any:
         actions = super().write(codes)
-        return self._whole.joined(actions) if len(actions) == len(self._whole.agents) else actions
+        if len(self._members) == len(self._whole.possible_agents):
+            return self._whole.joined(actions)
+        return self._whole.filled(actions, self._members)
 
 
 def _hold_masks(given: ByAgent) -> bool:

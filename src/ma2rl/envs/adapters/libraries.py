@@ -8,15 +8,24 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.spaces import decode
 from ma2rl.core.types import Observation
 from ma2rl.core.user_code import kinds_of
+from ma2rl.envs.adapters import events
 from ma2rl.envs.adapters.flat_reader import FlatReader
+from ma2rl.envs.adapters.following import Follower
 from ma2rl.envs.adapters.games import CompiledGame, Game, GameTranslator
 from ma2rl.envs.adapters.host_sides import Opposed, Side
-from ma2rl.envs.adapters.host_translators import GymnasiumTranslator, HostTranslator, TurnTranslator
+from ma2rl.envs.adapters.host_translators import (
+    CycleTranslator,
+    GymnasiumTranslator,
+    HostTranslator,
+    TurnTranslator,
+)
 from ma2rl.envs.adapters.jax_marl import JaxMarl
 from ma2rl.envs.adapters.jumanji_game import Jumanji
+from ma2rl.envs.adapters.listening import unheard
 from ma2rl.envs.adapters.parallel import GymnasiumTeam, as_parallel, is_turn_based
 from ma2rl.envs.adapters.reader import Reader
-from ma2rl.envs.adapters.sides import ONE_SIDE, Sides
+from ma2rl.envs.adapters.running_statistics import check_fixed_observations
+from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.user_jax import CheckedEnv
 from ma2rl.envs.base import Adaptation, Env
@@ -35,7 +44,7 @@ def is_compiled(env: Any) -> bool:
 def compiled(task: str, env: Any, sides: Sides) -> CheckedEnv:
     if isinstance(env, Env):
         sides.check_none(task)
-        return CheckedEnv(task, env)
+        return CheckedEnv(task, unheard(env))
     game = CompiledGame(task, _game(env), sides)
     return CheckedEnv(task, game, game.adaptation)
 
@@ -43,7 +52,7 @@ def compiled(task: str, env: Any, sides: Sides) -> CheckedEnv:
 def hosted(task: str, env: Any, sides: Sides) -> Any:
     """The team's side, as a `ParallelEnv`."""
     parallel = as_parallel(task, env)
-    if sides == ONE_SIDE or not sides.split(task, _roster(task, parallel))[1]:
+    if sides.is_one or not sides.split(task, _roster(task, parallel))[1]:
         return parallel
     return Opposed(task, parallel, sides)
 
@@ -65,24 +74,45 @@ def adaptation(parallel: Any, reader: Reader) -> Adaptation:
 def translator(env: Any, team: str, *, rows: bool) -> Translator:
     """For a user's own loop. `rows` says whether the policy reads entity rows."""
     task, sides = "this environment", Sides(team)
+    check_fixed_observations(task, env)
+    made = _translator(task, env, sides, rows=rows)
+    made.guide = Follower(env, lambda: _events(task, env))
+    return made
+
+
+def _translator(task: str, env: Any, sides: Sides, *, rows: bool) -> Translator:
     if isinstance(env, Env):
-        return _Untranslated(CheckedEnv(task, env))
+        return _Untranslated(CheckedEnv(task, unheard(env)))
     if is_compiled(env):
         game = _game(env)
         return GameTranslator(task, game, sides.split(task, list(game.action_spaces))[0])
     # The user steps a turn-based environment, so only that knows who is still playing.
     in_turns = is_turn_based(env)
     whole = env if in_turns else as_parallel("This call", env)
-    side = Side(whole, sides.split(task, _roster(task, whole))[0]) if team else whole
+    side = whole if sides.is_one else Side(whole, sides.split(task, _roster(task, whole))[0])
     if isinstance(whole, GymnasiumTeam):
         return GymnasiumTranslator(task, whole, side, rows=rows)
-    if in_turns and not env.metadata.get("is_parallelizable"):
-        return TurnTranslator(task, side, rows=rows)
+    if in_turns:
+        kind = CycleTranslator if env.metadata.get("is_parallelizable") else TurnTranslator
+        return kind(task, side, rows=rows)
     return HostTranslator(task, side, rows=rows)
 
 
+def _events(task: str, env: Any) -> events.Events:
+    if isinstance(env, Env):
+        return events.EnvEvents()
+    if is_compiled(env):
+        game = _game(env)
+        return events.JaxMarlEvents(game) if isinstance(game, JaxMarl) else events.JumanjiEvents()
+    if is_turn_based(env):
+        return events.TurnEvents()
+    if isinstance(whole := as_parallel(task, env), GymnasiumTeam):
+        return events.GymnasiumEvents(env, whole)
+    return events.ParallelEvents(env)
+
+
 def _game(env: Any) -> Game:
-    return GAMES[min(kinds_of(env) & GAMES.keys())](env)
+    return GAMES[min(kinds_of(env) & GAMES.keys())](unheard(env))
 
 
 def _roster(task: str, env: Any) -> Any:

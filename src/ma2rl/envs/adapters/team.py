@@ -2,9 +2,8 @@
 
 import abc
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,15 +15,32 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.spaces import can_act
 from ma2rl.core.types import Layout, Observation, Size
+from ma2rl.envs.adapters.team_actions import Agent
 
 PlayerFactory = Callable[[Layout, Size], Player]
 """Gives a player for these shapes, or refuses them."""
 
-NO_MASKS = (
-    "act was given no action masks, so it may choose an illegal action. Call it as "
-    "act(observations, infos), with the environment's infos or, for JaxMARL, "
-    '{agent: {"action_mask": mask}}.'
-)
+
+class Standing(NamedTuple):
+    """Where a loop stands as it asks for actions."""
+
+    begins: bool
+    """Whether another episode has begun since the team last acted."""
+    infos: Any
+    ended: frozenset[Agent] = frozenset()
+
+
+class Guide:
+    """Says where a loop stands. This one is for our own loops, which say so themselves."""
+
+    def told_of_reset(self) -> None:
+        return
+
+    def standing(self, observations: Any, infos: Any) -> Standing:
+        return Standing(False, infos)
+
+    def acted_without_infos(self) -> None:
+        return
 
 
 class Translator(abc.ABC):
@@ -32,11 +48,18 @@ class Translator(abc.ABC):
 
     layout: Layout
     size: Size
+    guide = Guide()
     may_lack_masks = False
-    """Of what was last read."""
+    """Whether the environment has masks, and what was last read came without."""
+    lacks_infos = False
+    """Whether what was last read came without the infos, in which masks might be."""
 
     def begin_episode(self) -> None:
         return
+
+    def forced_actions(self, ended: frozenset[Agent]) -> Any:
+        """The answer, if none of the team has a choice to make. Else None, and `read` follows."""
+        return None
 
     @abc.abstractmethod
     def read(self, observations: Any, infos: Any) -> Observation: ...
@@ -53,7 +76,9 @@ class Translator(abc.ABC):
 class Team:
     """A policy in your own loop. Get one from `policy.team(env)`.
 
-    It keeps the agents' memories. It never resets or steps the environment.
+    It keeps the agents' memories. It listens to the environment's `reset` and `step`, and so
+    forgets when an episode begins, and knows the action masks. It never calls them itself.
+    Make the team before you reset the environment or `jax.jit` its methods.
     """
 
     def __init__(self, translator: Translator, make_player: PlayerFactory) -> None:
@@ -63,14 +88,17 @@ class Team:
         self._memory: Any = None
 
     def reset(self, seed: int | None = None) -> None:
-        """Forget the last episode. `seed` makes sampled play repeat."""
-        self._translator.begin_episode()
-        self._memory = None
+        """Forget the last episode. `seed` makes sampled play repeat.
+
+        The team forgets by itself, unless it plays another environment than it was made for.
+        """
+        self._translator.guide.told_of_reset()
+        self._forget()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def act(self, observations: Any, infos: Any = None) -> Any:
-        """From what the environment gave, the actions that it takes. Masks may be in `infos`.
+        """From what the environment gave, the actions that it takes.
 
         | Environment | Give | And get |
         | --- | --- | --- |
@@ -82,11 +110,23 @@ class Team:
 
         In a game that cannot be made parallel, agents also watch the turns of others, as they did
         in training. So call this at every turn. At the other side's, it gives an empty dict.
+        An agent that has ended gets None at its turn, and a fixed action in a Gymnasium team.
         """
         translator = self._translator
-        seen: Any = translator.read(observations, infos)
+        standing = translator.guide.standing(observations, infos)
+        if standing.begins:
+            self._forget()
+        if (forced := translator.forced_actions(standing.ended)) is not None:
+            return forced
+        seen: Any = translator.read(observations, standing.infos)
         if translator.may_lack_masks:
-            warnings.warn(NO_MASKS, stacklevel=2)
+            raise InputError(
+                "This environment has action masks, and the team did not hear the call that gave "
+                "these observations. Call policy.team(env) before env.reset and before jitting its "
+                'methods, or else call act(observations, {agent: {"action_mask": mask}}).'
+            )
+        if translator.lacks_infos:
+            translator.guide.acted_without_infos()
         if self._player is None:
             self._player = jax.device_put(self._make_player(translator.layout, translator.size))
         if not np.isfinite(seen.entities[seen.visible]).all():
@@ -98,6 +138,10 @@ class Team:
             self._player, translator.size, seen, self._memory, translator.waiting(), key
         )
         return translator.write(np.asarray(codes))
+
+    def _forget(self) -> None:
+        self._translator.begin_episode()
+        self._memory = None
 
 
 @functools.cache
