@@ -124,7 +124,7 @@ def test_stepping_through_episodes_matches_their_scores():
     with evaluator(env) as play:
         returns = play(Random(), 10, 5).returns
     steps = [step.kept for step in HostedSource(env, HERE).steps(Random(), 10, 5)]
-    rewards = [step.outcome.reward[step.observation.alive].mean() for step in steps]
+    rewards = [step.outcome.reward[step.observation.members].mean() for step in steps]
     np.testing.assert_allclose(np.reshape(rewards, (10, 3)).sum(-1), returns, 1e-6)
     assert len(set(returns)) > 2
 
