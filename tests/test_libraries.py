@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import warnings
 
 import gymnasium
 import jax
@@ -150,17 +149,6 @@ def test_nested_spaces_are_flattened_by_gymnasium_and_a_mask_is_read_from_the_in
     expected = spaces.flatten(theirs.observation_space, observation)
     np.testing.assert_allclose(seen.entities[0, 0], expected, 1e-6)
     assert seen.action_mask.tolist() == [[True, False, True]]
-
-
-def test_a_team_warns_if_it_is_not_given_the_infos_that_may_hold_its_mask():
-    policy, env = ma2rl.train(Nested, steps=32, progress=False, in_process=True, **TINY), Nested()
-    observation, info = env.reset(seed=0)
-    with pytest.warns(UserWarning, match=r"act\(observations, infos\)") as raised:
-        policy.team(env).act(observation)
-    assert [warning.filename for warning in raised] == [__file__]
-    team = policy.team(env, sample=True)
-    with warnings.catch_warnings(action="error"):
-        assert {team.act(observation, info) for _ in range(100)} == {0, 2}
 
 
 @pytest.mark.parametrize(

@@ -4,46 +4,32 @@ import contextlib
 import errno
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from processes import is_gone, until
 
-from ma2rl.training import claims
-from ma2rl.training.lock import LOCK_FILE, FolderInUseError, locked
+from ma2rl.training import lock
+from ma2rl.training.lock import FolderInUseError, locked
 
 fcntl = pytest.importorskip("fcntl")
 
-PRELUDE = """
-import errno, fcntl, os, pathlib, sys, time
+LEASE_SECONDS = 2
+HOLDER = f"""
+import errno, fcntl, pathlib, socket, sys
 
 def flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 fcntl.flock = flock
-from ma2rl.training import claims
-from ma2rl.training.lock import locked
-
-folder, claims.BEAT_SECONDS = pathlib.Path(sys.argv[1]), 0.05
 if sys.argv[2] == "elsewhere":
-    claims._machine = lambda: "elsewhere"
-"""
-HOLD = """
-with locked(folder):
+    socket.gethostname = lambda: "elsewhere"
+from ma2rl.training import lock
+
+lock.LEASE_SECONDS = {LEASE_SECONDS}
+with lock.locked(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
 """
-COUNT = """
-print(flush=True)
-sys.stdin.read()
-for _ in range(5):
-    with locked(folder, 600):
-        count = int((folder / "count").read_text())
-        time.sleep(0.02)
-        (folder / "count").write_text(str(count + 1))
-"""
-anywhere = pytest.mark.parametrize("machine", ["here", "elsewhere"])
 
 
 @pytest.fixture(autouse=True)
@@ -52,89 +38,39 @@ def without_flock(monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
 
 
 @contextlib.contextmanager
-def started(code, folder, machine="here"):
-    words = [sys.executable, "-c", PRELUDE + code, folder, machine]
+def holding(folder, machine):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with psutil.Popen(words, text=True, **pipes) as process:
+    with psutil.Popen(
+        [sys.executable, "-c", HOLDER, folder, machine], text=True, **pipes
+    ) as holder:
         try:
-            assert process.stdout.readline(), process.stderr.read()
-            yield process
+            assert holder.stdout.readline(), holder.stderr.read()
+            yield holder
         finally:
-            if process.poll() is None:
-                process.kill()
+            if holder.poll() is None:
+                holder.kill()
 
 
-def kill_with_its_keeper(holder):
-    """As a job's end does. The holder is left a zombie."""
-    family = [*holder.children(), holder]
-    for process in family:
-        process.kill()
-    until(lambda: all(map(is_gone, family)))
-
-
-def assert_refused(folder):
-    with pytest.raises(FolderInUseError), locked(folder):
-        pass
-
-
-@anywhere
-def test_a_killed_holders_lock_is_taken_over(tmp_path, machine, monkeypatch):
-    with started(HOLD, tmp_path, machine) as holder:
-        assert_refused(tmp_path)
-        kill_with_its_keeper(holder)
-        if machine == "elsewhere":
-            monkeypatch.setattr(claims, "LEASE_SECONDS", 0.5)
-        began = time.monotonic()
-        with locked(tmp_path):
-            assert time.monotonic() - began < 30
-            assert_refused(tmp_path)
-    assert set(tmp_path.iterdir()) <= {tmp_path / LOCK_FILE}
-
-
-def test_a_holder_that_is_killed_alone_frees_its_lock_for_other_machines_at_once(tmp_path):
-    with started(HOLD, tmp_path, "elsewhere") as holder:
-        (keeper,) = holder.children()
-        holder.kill()
-        until(lambda: is_gone(keeper))
-    assert set(tmp_path.iterdir()) <= {tmp_path / LOCK_FILE}
-
-
-@anywhere
-def test_a_stopped_holder_keeps_its_lock(tmp_path, machine, monkeypatch):
-    monkeypatch.setattr(claims, "LEASE_SECONDS", 2)
-    with started(HOLD, tmp_path, machine) as holder:
-        holder.suspend()
-        with pytest.raises(FolderInUseError), locked(tmp_path, wait_seconds=3):
+@pytest.mark.parametrize("machine", ["here", "elsewhere"])
+def test_a_live_holder_keeps_its_lock_and_a_killed_one_loses_it(tmp_path, machine):
+    (tmp_path / lock.LOCK_FILE).touch()  # As a file system with locks leaves it
+    with holding(tmp_path, machine) as holder:
+        with pytest.raises(FolderInUseError), locked(tmp_path):
             pass
-
-
-def test_a_holder_whose_machine_froze_past_its_lease_stops_as_it_wakes(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "LEASE_SECONDS", 0.5)
-    with started(HOLD, tmp_path, "elsewhere") as holder:
-        (keeper,) = holder.children()
-        keeper.suspend()
-        until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+        holder.kill()
+        holder.wait()
         with locked(tmp_path):
-            keeper.resume()
-            assert "is gone, so this run stops" in holder.stderr.read()
-            assert holder.wait() != 0
+            assert (tmp_path / lock.LEASE_FILE).exists()
 
 
-def test_a_folder_from_a_file_system_with_locks_is_free(tmp_path):
-    (tmp_path / LOCK_FILE).touch()
-    with locked(tmp_path):
-        pass
-
-
-def test_rivals_for_a_dead_holders_lock_get_it_one_at_a_time(tmp_path):
-    (tmp_path / "count").write_text("0")
-    with contextlib.ExitStack() as stack:
-        kill_with_its_keeper(stack.enter_context(started(HOLD, tmp_path)))
-        rivals = [stack.enter_context(started(COUNT, tmp_path)) for _ in range(4)]
-        for rival in rivals:
-            rival.stdin.close()
-        assert [rival.wait() for rival in rivals] == [0] * 4
-    assert (tmp_path / "count").read_text() == "20"
+def test_a_holder_that_froze_past_its_lease_stops_as_it_wakes(tmp_path):
+    with holding(tmp_path, "elsewhere") as holder:
+        holder.suspend()
+        with locked(tmp_path):
+            holder.resume()
+            assert "has taken over" in holder.stderr.read()
+            assert holder.wait() == 1

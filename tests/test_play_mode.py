@@ -1,7 +1,10 @@
 """A policy plays in the way that scored better, wherever it plays."""
 
+import base64
 import dataclasses
 import json
+import re
+import zlib
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,8 +81,9 @@ def test_act_and_team_follow_the_policy_unless_told_otherwise(run):
     assert len(set(policy.act(*seen)[0])) == len(set(greedy.act(*seen, sample=True)[0])) == 2
     assert len(set(policy.act(*seen, sample=False)[0])) == len(set(greedy.act(*seen)[0])) == 1
     for sample, count in ((None, 2), (False, 1)):
-        team, observation = policy.team(Doorway(), sample=sample), Doorway().observe(None, 0)
-        assert len({int(team.act(observation)[0]) for _ in range(40)}) == count
+        team = policy.team(env := Doorway(), sample=sample)
+        firsts = {int(team.act(env.observe(None, env.reset(None)))[0]) for _ in range(40)}
+        assert len(firsts) == count
 
 
 @pytest.mark.parametrize(("flags", "mode"), [((), "sampled"), (("--greedy",), "greedy")])
@@ -89,8 +93,8 @@ def test_the_commands_follow_it_and_say_so(run, flags, mode, tmp_path, capsys):
     assert command("eval", run, "--tasks", TASK, *flags) == 0
     assert mode in capsys.readouterr().out
     assert command("replay", run, "--task", TASK, "--out", tmp_path / "a.html", *flags) == 0
-    page = (tmp_path / "a.html").read_text().replace(" ", "")
-    assert f'"sampled":{json.dumps(mode == "sampled")}' in page
+    packed = max(re.findall(r"[\w+/=]+", (tmp_path / "a.html").read_text()), key=len)
+    assert json.loads(zlib.decompress(base64.b64decode(packed)))["sampled"] == (mode == "sampled")
     pytest.importorskip("onnx")
     assert command("export", run, "--out", tmp_path / "a.onnx", *flags) == 0
     assert f": {mode}," in capsys.readouterr().out

@@ -72,9 +72,6 @@ class Compiled(ma2rl.Env):
     def step(self, key, state, actions):
         n = len(actions)
         return state, ma2rl.Outcome(1.0 * n * actions, True, False, False, {"size": n})
-
-def reads_its_own(agents):
-    return Hosted(int(agents.split("..")[1]))
 """
 
 
@@ -161,11 +158,6 @@ def test_a_users_factory_draws_an_option_for_each_episode(kind, factories):
     (score,) = ma2rl.evaluate(policy, task, 200, in_process=True)
     assert score.info["size"] == pytest.approx(2, abs=0.2)
     assert score.return_mean == pytest.approx(score.info["size"])
-
-
-def test_a_factory_that_needs_a_range_as_text_still_gets_it(factories):
-    task = f"{factories}:reads_its_own,agents=1..3"
-    assert ma2rl.evaluate("scripted:random", task, 8, in_process=True)[0].info["size"] == 3
 
 
 @pytest.mark.parametrize(

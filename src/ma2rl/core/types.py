@@ -227,7 +227,8 @@ class Outcome(eqx.Module):
     """What a joint action led to."""
 
     reward: Float[Array, "*batch"] | Float[Array, "*batch agent"]
-    """Each agent's, or the team's whatever `--reward` says, which `own` refuses."""
+    """Each agent's, or the team's whatever `--reward` says, which `own` refuses.
+    In an `Env`, an agent's counts if it is alive before the step or after it."""
     terminated: Bool[Array, "*batch"]
     """The episode really ended: nothing follows it."""
     truncated: Bool[Array, "*batch"]

@@ -18,6 +18,7 @@ from ma2rl.data.interrupts import uninterrupted
 from ma2rl.data.logs import checked_codes, shown
 from ma2rl.data.shards import Frames, Header, as_frames, ending_with, observed_arrays
 from ma2rl.envs.adapters.libraries import adaptation, is_compiled
+from ma2rl.envs.adapters.listening import listen_again
 from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper, is_turn_based
 from ma2rl.envs.adapters.petting_zoo import PettingZoo
 from ma2rl.envs.adapters.team_actions import Agent, named
@@ -50,6 +51,7 @@ def watching(task: str, env: Any, keep: Keep) -> Iterator[None]:
     finally:
         del env.reset, env.step
         vars(env).update({name: own[name] for name in own.keys() & {"reset", "step"}})
+        listen_again(env)
         listener.end_episode()
 
 

@@ -21,7 +21,6 @@ from ma2rl.envs.names import (
     check_distinct,
     families,
     family_defaults,
-    family_of,
     identity,
     includes,
 )
@@ -53,7 +52,7 @@ def make_env(
 ) -> AnyEnv:
     """`run` says where a user's simulator is tried out. If `strict`, a breach there is an error."""
     task = Task.parse(text)
-    family = family_of(task)
+    family = families().get(task.family)
     if family and not family.foreign:
         return _built_in(family, task, text, sides)
 

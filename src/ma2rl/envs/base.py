@@ -76,7 +76,7 @@ class Env(abc.ABC, Generic[State]):
     layout: Layout
     size: Size
     has_wins: bool = False
-    """Whether scores have a win rate."""
+    """Whether scores have a win rate. For a user's task, also found out from `step`."""
     rewards_by_agent: bool = False
     """Found out from `step`, for a user's task."""
     adaptation: Adaptation = Adaptation()

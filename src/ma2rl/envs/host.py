@@ -36,6 +36,10 @@ class Simulator(abc.ABC):
         """Give the opponent these leaves. Only for two sides."""
         raise NotImplementedError
 
+    def winners(self) -> np.ndarray | None:
+        """Of the episode, if the simulator tells each agent whether it won."""
+        return None
+
     def agent_name(self, index: int) -> str:
         return f"agent {index}"
 

@@ -1,6 +1,5 @@
 """A user's task with a range in its options: several environments, padded to look like one."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ma2rl.core.errors import InputError, TrainingError
+from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
 from ma2rl.core.trees import pad_to
@@ -29,19 +28,11 @@ Mixed = tuple[Int[Array, ""], tuple[Any, ...]]
 
 
 def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] | HostEnv:
-    first = next(members(task, lambda count: [count.low]))
-    try:
-        made: dict[str, Any] = {str(first): make(first)}
-    except (InputError, TrainingError):
-        # A factory that refuses the number gets the range as text.
-        with contextlib.suppress(InputError, TrainingError):
-            return make(task)
-        raise
     counts = (Count.parse(text).checked() for text in ranged_options(task).values())
     if (total := math.prod(high + 1 - low for low, high in counts)) > MAX_MEMBERS:
         raise InputError(f"{task} stands for {total:,} tasks, and the limit is {MAX_MEMBERS}.")
-    _, *others = members(task, lambda count: range(count.low, count.high + 1))
-    made |= {str(each): make(each) for each in others}
+    every = members(task, lambda count: range(count.low, count.high + 1))
+    made: dict[str, Any] = {str(each): make(each) for each in every}
     _check_alike(made)
     envs = list(made.values())
     size = Size(*np.max([env.size for env in envs], axis=0).tolist())

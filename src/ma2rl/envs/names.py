@@ -6,7 +6,6 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ma2rl.core.errors import InputError
@@ -35,7 +34,7 @@ def family_defaults(task: str) -> Mapping[str, Any]:
 def identity(text: str) -> Hashable:
     """Equal for all names of one task, as far as can be told without running a user's code."""
     task = Task.parse(text)
-    if family := family_of(task):
+    if family := families().get(task.family):
         parameters = inspect.signature(family.make).parameters
         defaults = {(key, parameter.default) for key, parameter in parameters.items()}
         defaults.add(("reveal", True))
@@ -66,16 +65,8 @@ def check_distinct(tasks: Iterable[str]) -> None:
             raise InputError(f"One task is named twice, as {earlier!r} and as {task!r}.")
 
 
-def family_of(task: Task) -> Family | None:
-    """A user's own gym.py, lbf.py or rware.py wins over the family of that name."""
-    shadowable = task.family in ("gym", "lbf", "rware")
-    own = any(Path(task.family + rest).is_file() for rest in (".py", "/__init__.py"))
-    return None if shadowable and own and task.name.isidentifier() else families().get(task.family)
-
-
 def hides_truth(text: str) -> bool:
     """Whether it is a built-in task with `reveal=false`."""
     if text.partition(":")[0].strip() not in families():  # A function's name may not parse.
         return False
-    task = Task.parse(text)
-    return family_of(task) is not None and task.options.get("reveal") is False
+    return Task.parse(text).options.get("reveal") is False

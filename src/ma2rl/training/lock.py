@@ -2,19 +2,23 @@
 
 import contextlib
 import errno
+import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
 from ma2rl.core.errors import InputError
-from ma2rl.training import claims
+from ma2rl.core.paths import write_failure
 
-LOCK_FILE = ".lock"
+LOCK_FILE, LEASE_FILE = ".lock", ".lease"
 # An NFS server keeps a dead machine's locks until its lease ends, by default after 90 seconds.
 WAIT_SECONDS = 180
 # From a file system that has no locks, such as Lustre mounted without `flock`.
 NO_LOCKS = (errno.ENOSYS, errno.EOPNOTSUPP)
+# There a lease stands in, which lapses unless its holder renews it within this time.
+LEASE_SECONDS = 30
 
 
 class FolderInUseError(InputError):
@@ -34,15 +38,28 @@ def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
             except OSError as error:
                 if error.errno not in NO_LOCKS:
                     raise
-                held.enter_context(claims.claimed(folder, wait_seconds))
-        except (filelock.Timeout, claims.ClaimedError):
+                held.enter_context(_lease(folder, wait_seconds))
+        except filelock.Timeout:
             raise FolderInUseError(
                 f"Another process is training or recording in {folder}. "
                 "If its machine has just died, try again in a few minutes."
             ) from None
         except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+            raise write_failure(f"to {folder}", error) from error
         yield
+
+
+def _lease(folder: Path, wait_seconds: float) -> filelock.SoftFileLease:
+    def stop(loss: object) -> None:
+        print(f"error: Another process has taken over {folder}.", file=sys.stderr, flush=True)
+        os._exit(1)  # From the renewing thread, and before anything more is written.
+
+    return filelock.SoftFileLease(
+        folder / LEASE_FILE,
+        lease_duration=LEASE_SECONDS,
+        on_compromise=stop,
+        timeout=max(wait_seconds, 1.5 * LEASE_SECONDS),  # Long enough to see one lapse
+    )
 
 
 def wait_until_unlocked(folder: Path, note: Callable[[str], None]) -> None:

@@ -167,7 +167,7 @@ class JaxMarlEvents(PureEvents):
 
     def transition(self, method: str, arguments: Any, keywords: Any, answer: Any) -> Transition:
         observations, state, *rest = answer
-        masks = self._game._answer(observations, state, {}).masks
+        masks = self._game.answer(observations, state, {}).masks
         infos = {agent: {"action_mask": mask} for agent, mask in masks.items()}
         if method == "reset":
             return Transition(None, state, True, observations, infos)

@@ -40,7 +40,7 @@ class JaxMarl(Game):
         observations, state = self._env.reset(key)
         if not isinstance(observations, Mapping):
             raise InputError(f"{self.family} must give its observations as a dict by agent.")
-        return state, self._answer(observations, state, dict.fromkeys(self.action_spaces, False))
+        return state, self.answer(observations, state, dict.fromkeys(self.action_spaces, False))
 
     def step(self, key: PRNGKeyArray, state: Any, actions: ByAgent) -> tuple[Any, Answer, Result]:
         in_order = {agent: actions[agent] for agent in self.action_spaces}
@@ -48,7 +48,7 @@ class JaxMarl(Game):
         if self._is_battle:
             info = {"won": _battle_won(self._env, state), **info}
         result = Result(rewards, jnp.asarray(dones["__all__"], bool), jnp.array(False), info)
-        return state, self._answer(observations, state, dones), result
+        return state, self.answer(observations, state, dones), result
 
     def read_observations(self, observations: Any, infos: Any) -> Answer:
         infos = [(agent, (infos or {}).get(agent)) for agent in self.action_spaces]
@@ -66,7 +66,7 @@ class JaxMarl(Game):
             return observation
         return _encoded(space, observation)
 
-    def _answer(self, observations: Any, state: Any, dones: ByAgent) -> Answer:
+    def answer(self, observations: Any, state: Any, dones: ByAgent) -> Answer:
         agents = self.action_spaces
         return Answer(
             {agent: observations[agent] for agent in agents},

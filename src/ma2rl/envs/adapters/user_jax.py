@@ -72,11 +72,15 @@ class CheckedEnv(Env[Any]):
         return self._conformed(Observation, observation, observation_dtype(self.layout, self.size))
 
     def step(self, key: PRNGKeyArray, state: Any, actions: Any) -> tuple[Any, Outcome]:
-        state, outcome = self._env.step(standard_key(key), self._original(state), actions)
-        fields = outcome_dtype(self.size, by_agent=self.rewards_by_agent)
+        later, outcome = self._env.step(standard_key(key), self._original(state), actions)
+        later, fields = self._plain(later), outcome_dtype(self.size, by_agent=self.rewards_by_agent)
         conformed = self._conformed(Outcome, outcome, fields)
+        if self.rewards_by_agent and not self.adaptation.library:
+            # An array has an entry even for an agent that has gone, which need mean nothing.
+            there = self.observe(key, state).alive | self.observe(key, later).alive
+            conformed = dataclasses.replace(conformed, reward=jnp.where(there, conformed.reward, 0))
         info = {str(name): jnp.asarray(x, jnp.float32).mean() for name, x in outcome.info.items()}
-        return self._plain(state), dataclasses.replace(conformed, info=info)
+        return later, dataclasses.replace(conformed, info=info)
 
     def enemy_targets(self, state: Any) -> Any:
         if (given := self._env.enemy_targets(self._original(state))) is None:

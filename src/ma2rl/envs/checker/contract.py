@@ -70,9 +70,7 @@ class CheckedSimulator:
         self._simulator.face(weights)
 
     def winners(self) -> np.ndarray | None:
-        """Of the episode, if the simulator tells each agent whether it won."""
-        told = getattr(self._simulator, "winners", None)
-        return told() if told else None
+        return self._simulator.winners()
 
     def close(self) -> None:
         # A simulator that has failed often fails to close too, and the first error says more.
