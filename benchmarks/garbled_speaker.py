@@ -15,7 +15,7 @@ EPISODES, SPEAKER = 64, "speaker_0"
 
 def mean_return(policy: ma2rl.Policy, *, garbled: bool) -> float:
     env, rng, total = simple_speaker_listener_v4.parallel_env(), np.random.default_rng(0), 0.0
-    team = policy.team(env)
+    team = policy.team(env, sample=False)
     for episode in range(EPISODES):
         observations, infos = env.reset(seed=episode)
         team.reset()

@@ -35,7 +35,7 @@ def main(
                 update.policy.save(path)
 
     policy = ma2rl.train(task, opponent="self", steps=total, seed=seed, out=run, callback=keep)
-    for score in ma2rl.evaluate(policy, [task, f"{task},enemy=hunter"], episodes):
+    for score in ma2rl.evaluate(policy, [task, f"{task},enemy=hunter"], episodes, sample=False):
         print(f"{score.task}: {score.win_rate:.1%}")
     # An opponent samples, so the policy does too. Against itself it shows what level is.
     for due, path in (*earlier.items(), (total, run)):

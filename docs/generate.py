@@ -40,7 +40,7 @@ SECTIONS = {
 }
 # Where only some of a class's members are promised to stay.
 PUBLIC_MEMBERS = {
-    "Policy": "layout by_family act team save",
+    "Policy": "layout samples by_family act team save",
     "Env": "layout size has_wins reset observe step enemy_targets",
     "Layout": "family features own_actions targeted counted geometry action_space own_scores",
     "Observation": "entities visible present target_rows action_mask alive of_team",

@@ -31,8 +31,8 @@ class Team:
             lengths = dict(zip(("batch", "rows"), visible.shape, strict=True))
             self.memory = np.zeros([lengths.get(axis, axis) for axis in shape], np.float32)
         feed = {"entities": entities, "visible": visible, "memory": self.memory}
-        logits, self.memory = self.session.run(["logits", "next_memory"], feed)
-        return [self.layout["own_actions"][action] for action in logits.argmax(-1)]
+        actions, self.memory = self.session.run(["action", "next_memory"], feed)
+        return [self.layout["own_actions"][action] for action in actions]
 
 
 class World:

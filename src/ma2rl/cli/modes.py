@@ -7,7 +7,7 @@ from ma2rl.core.errors import InputError
 
 @dataclass(frozen=True)
 class ModeFlags:
-    """Without either, a policy plays in the way that scored better when its training ended."""
+    """Without either, a policy plays in the way that scored better at its run's end."""
 
     greedy: bool = False
     """Take the likeliest actions."""
