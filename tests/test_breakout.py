@@ -17,7 +17,9 @@ def followed(win_rates, has_wins=True, rewards=(0.0, 0.1, 1.0)):
     outcome = ma2rl.Outcome(np.array(rewards)[:, None], done, done, done)
     for update, rate in enumerate(win_rates):
         weights = np.array(float(update))
-        state = state.before(update, len(win_rates), np.full(1, 2.0), np.array([has_wins]), weights)
+        state = state.before(
+            update, len(win_rates), np.full(1, 2.0), np.array([has_wins]), weights, 64
+        )
         pay = state.pay(update)[0]
         state = state.after(Tally(np.full(1, 3.0), np.zeros(1), np.full(1, 3 * rate)), [outcome])
         yield pay, state.better_of(weights + 1)
@@ -36,8 +38,13 @@ def test_there_is_none_where_only_the_end_of_an_episode_tells(step_cost):
 def test_the_policy_from_before_stands_until_the_team_wins_as_much_again(recovery, caught_up):
     rates = np.repeat([0.3, 0, recovery], [100, 250, 650])
     standing = [int(weights) for _, weights in followed(rates)]
-    # 0.9 (1 - 0.9^n) passes 0.3 at n = 4.
+    # 576 wins of 1,920 vouch for 0.275, which 0.9 (1 - 0.9^n) passes at n = 4.
     assert standing == [*range(1, 101), *[100] * (caught_up - 100), *range(caught_up + 1, 1001)]
+
+
+def test_a_lucky_win_does_not_hold_a_run_back():
+    standing = [int(weights) for _, weights in followed((np.arange(1000) == 99) / 192)]
+    assert standing == [*range(1, 1001)]
 
 
 def test_a_team_that_never_wins_gets_breakouts_until_late_in_the_run():

@@ -87,6 +87,18 @@ def test_another_lambda_does_not_get_the_old_policy():
             ma2rl.train(other, steps=32, out="run", **SETTINGS)
 
 
+def test_a_time_limit_that_changes_from_1000_steps_to_600_shows():
+    class Shift(toys.Wage):
+        def outcome(self, state, actions):
+            return toys.outcome(1, truncated=state.time == limit)
+
+    limit = 1000
+    ma2rl.train(lambda: Shift(1), steps=32, out="run", **SETTINGS)
+    limit = 600
+    with pytest.raises(ma2rl.InputError, match="The task has changed"):
+        ma2rl.train(lambda: Shift(1), steps=32, out="run", **SETTINGS)
+
+
 def test_a_task_that_ignores_its_seed_still_resumes(capsys):
     edit("default_rng(seed)", "default_rng()")
     for steps in (32, 64):

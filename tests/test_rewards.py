@@ -69,7 +69,8 @@ class Earner(toys.Toy):
         return (np.arange(4) == 0) | (time == 0) | (not self.deaths)
 
     def observe(self, key, state):
-        return self.showing(0.0, alive=self.alive(state.time))
+        seen = self.showing(0.0, alive=self.alive(state.time))
+        return dataclasses.replace(seen, present=seen.present & seen.alive[:, None])
 
     def outcome(self, state, actions):
         first, acted = np.arange(4) == 0, self.alive(state.time - 1)

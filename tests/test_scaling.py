@@ -96,21 +96,20 @@ def own_and_other_rows(scaling, own, others):
 
 
 @pytest.mark.parametrize(("origin", "spread"), [(50_000, 300), (0, 50_000), (-1e6, 30), (0, 1)])
-@pytest.mark.parametrize("starts_still", [False, True])
-def test_a_place_in_row_0_and_offsets_in_the_others_are_both_read(
-    rng, origin, spread, starts_still
-):
+@pytest.mark.parametrize("at_first", ["as later", "still", "alone", "together"])
+def test_a_place_in_row_0_and_offsets_in_the_others_are_both_read(rng, origin, spread, at_first):
     layout, scaling = Layout("mixed", ("x",), ("go",)), Scaling.uniform(1, gain=0)
     own, others = table(rng.normal(origin, spread, 400)), table(rng.normal(0, 300, 400))
-    for mine in [own[:1]] * starts_still + [own]:
-        scaling = calibrated(scaling, layout, mine, others)
+    first = {"still": (own[:1], others), "alone": (own, others[:0]), "together": (own, 0 * others)}
+    for rows in (first.get(at_first, (own, others)), (own, others)):
+        scaling = calibrated(scaling, layout, *rows)
     for rows in own_and_other_rows(scaling, own, others):
         assert (rows.mean(), rows.std()) == pytest.approx((0, 1), abs=0.1)
 
 
 def test_a_column_that_means_one_thing_reads_alike_in_every_row(rng):
     health = table(rng.random(400))
-    for own in (health[:100], table([0.98, 0.99, 1])):
+    for own in (health[:100], 0.9 + health / 10, table([0.98, 0.99, 1])):
         scaling = calibrated(Scaling.uniform(1, 0), Layout("any", ("health",)), own, health)
         assert_trees_close(*own_and_other_rows(scaling, health, health))
 

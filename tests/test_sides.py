@@ -164,3 +164,26 @@ def test_rewards_that_are_unrelated_shared_or_shared_out_are_not_opposed():
         assert opposition(shared_out, names) is None
         assert "a gains when b loses" in opposition(shared_out - shared_out[..., ::-1], names)
     assert opposition(np.zeros((32, 25, 2)), names) is None
+
+
+class Desks(Match):
+    """A job comes to one of two mates, which is paid 1 if it takes it."""
+
+    def reset(self, seed=None, options=None):
+        self.desk = seed % 2
+        return super().reset(seed)
+
+    def step(self, actions):
+        agents, self.agents = self.agents, []
+        paid = {a: float(index == self.desk and actions[a] == 0) for index, a in enumerate(agents)}
+        return dict.fromkeys(agents, 0), paid, dict.fromkeys(agents, True), {}, {}
+
+
+def test_mates_that_play_without_a_fault_go_on_training(tmp_path, capsys):
+    how = {"tasks": f"{__file__}:Desks", "learning_rate": 0.05, "entropy_weight": 0, **QUICK}
+    first, tuned = tmp_path / "first", tmp_path / "tuned"
+    for more in ({"steps": 2048}, {"steps": 3072}, {"steps": 3104, "team": "*"}):
+        assert command("train", *flags(out=first, **how, **more)) == 0
+    assert command("train", *flags(out=tuned, init_from=first, steps=1024, **how)) == 0
+    assert ma2rl.evaluate(tuned, Desks, 16, in_process=True)[0].return_mean == 0.5
+    assert "opposed" not in capsys.readouterr().err

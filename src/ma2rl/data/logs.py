@@ -52,6 +52,9 @@ def episode_from_arrays(
         raise InputError(
             f"rewards has {rewards.shape[1]} agents, and entities {len(seen[0].alive)}."
         )
+    members = np.any([each.alive for each in seen], axis=0)
+    for each in seen:  # One that has left still counts in the team's mean.
+        each.present[members, 0] = True
     if rewards.ndim == 2:
         # A member may be paid while it is away. Padding is not, and a log may hold NaN for either.
         alive = np.array([each.alive for each in seen[:steps]])

@@ -25,7 +25,7 @@ from ma2rl.data.shards import (
     shard_paths,
 )
 from ma2rl.envs.base import Adaptation, Trial
-from ma2rl.envs.checker.trial import EPISODES as TRIAL_EPISODES
+from ma2rl.envs.checker.trial import STARTS as TRIAL_STARTS
 
 # One episode in so many is held out, from the second on.
 HELD_OUT_EVERY = 20
@@ -106,9 +106,9 @@ class Recorded:
         return cursors, now, after
 
     def _any_start_alike(self, frames: Frames, starts: Int[np.ndarray, " episode"]) -> bool:
-        """Of a task's first episodes, as many as a trial would play."""
+        """Of a task's first episodes, as many as a trial would look at."""
         entities, alive, seen = frames["entities"], frames["alive"], frames["visible"]
-        first = starts[: max(TRIAL_EPISODES - self._starts[-1], 0)]
+        first = starts[: max(TRIAL_STARTS - self._starts[-1], 0)]
         return any(any_alike(entities[at, alive[at]], seen[at, alive[at]]) for at in first)
 
     def _draw(self, rng: np.random.Generator, *, held_out: bool) -> int:

@@ -19,9 +19,10 @@ from ma2rl.data.logs import checked_codes, shown
 from ma2rl.data.shards import Frames, Header, as_frames, ending_with, observed_arrays
 from ma2rl.envs.adapters.libraries import adaptation, is_compiled
 from ma2rl.envs.adapters.listening import listen_again
-from ma2rl.envs.adapters.parallel import GymnasiumTeam, Wrapper, is_turn_based
+from ma2rl.envs.adapters.parallel import GymnasiumTeam, is_turn_based
 from ma2rl.envs.adapters.petting_zoo import PettingZoo
 from ma2rl.envs.adapters.team_actions import Agent, named
+from ma2rl.envs.adapters.wrapper import Wrapper
 from ma2rl.envs.checker.contract import bad_values, describe_breach
 
 Keep = Callable[[Header, Frames], None]

@@ -29,7 +29,7 @@ MANY_VALUES = 20
 OUTLIER_DISTANCE = 20.0
 # Values within this many of float32's steps differ by rounding alone.
 ROUNDING_STEPS = 4
-# Row 0 is scaled apart if one scale for all rows would shrink it, or the others, this much.
+# Row 0 is scaled apart if one scale for all rows would shrink the others this much.
 SQUASHED = 5.0
 # After this share of a run a policy could not adapt to a new gain, so columns can only wake.
 SETTLED = 0.75
@@ -78,21 +78,35 @@ def calibrated(
 ) -> Scaling:
     if not len(own):
         return scaling
-    own_origin, own_gain = np.array([scaling.own_origin, scaling.own_gain], float)
     values = []
     for column, name in enumerate(layout.features):
         mine, theirs = (np.unique(rows[:, column]).astype(float) for rows in (own, others))
-        shared = name in layout.counted or column in _positions(layout)
-        if not (settled or shared) and (own_gain[column] or _lie_apart(mine, theirs)):
-            if not own_gain[column]:
-                own_origin[column] = _origin(mine, counted=False)
-            spread = _spread({column: mine}, own_origin, own_origin)
-            if spread and not _suits(own_gain[column], spread):
-                own_gain[column] = 1 / spread
-        values.append(theirs if own_gain[column] else np.union1d(mine, theirs))
-    own_origin, own_gain, tail = map(parameter, (own_origin, own_gain, np.ones(())))
-    scaling = replace(scaling, own_origin=own_origin, own_gain=own_gain, tail=tail)
+        if not (settled or name in layout.counted or column in _positions(layout)):
+            scaling = _with_own_row(scaling, layout, column, mine, theirs)
+        values.append(theirs if scaling.own_gain[column] else np.union1d(mine, theirs))
+    scaling = replace(scaling, tail=parameter(np.ones(())))
     return _with_columns(scaling, layout, values, settled=settled)
+
+
+def _with_own_row(
+    scaling: Scaling, layout: Layout, column: int, own: Values, others: Values
+) -> Scaling:
+    """With row 0 of this column fitted by itself, if it lies apart or ever has."""
+    if not (scaling.own_gain[column] or _lie_apart(own, others)):
+        return scaling
+    names = "origin", "gain", "marker", "own_origin", "own_gain"
+    arrays = {name: np.array(getattr(scaling, name), float) for name in names}
+    origin, gain, marker, own_origin, own_gain = arrays.values()
+    if not own_gain[column]:
+        own_origin[column] = _origin(own, counted=False)
+        if gain.any():  # The others' scale was fitted to row 0 as well, so it begins afresh.
+            is_length = layout.features[column] in _lengths(layout)
+            origin[column] = marker[column] = 0 if is_length else _origin(others, counted=False)
+            gain[list(next(each for each in _sharing_a_gain(layout) if column in each))] = 0
+    spread = _spread({column: own}, own_origin, own_origin)
+    if spread and not _suits(own_gain[column], spread):
+        own_gain[column] = 1 / spread
+    return replace(scaling, **{name: parameter(each) for name, each in arrays.items()})
 
 
 def _lie_apart(own: Values, others: Values) -> bool:
@@ -101,9 +115,9 @@ def _lie_apart(own: Values, others: Values) -> bool:
         return False  # A constant is a marker, or a value like any other.
     own, others = _without_outliers(own), _without_outliers(others)
     reach = max(abs(own.mean() - others.mean()), own.std(), others.std())
-    # A few of an agent's own values may lie close together by chance.
-    finest = min(own.std(), others.std()) if len(own) >= MANY_VALUES else others.std()
-    return bool(reach > SQUASHED * finest)
+    # An agent's own values may lie close together only so far, as its health does at first.
+    narrow = len(own) >= MANY_VALUES and reach > SQUASHED**2 * own.std()
+    return bool(narrow or reach > SQUASHED * others.std())
 
 
 def _with_columns(

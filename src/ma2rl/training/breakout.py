@@ -43,7 +43,7 @@ class Breakout(eqx.Module):
     shaped: ByTask
     """1 once rewards have varied before an episode's end. Only such rewards can lure a team."""
     kept_rate: Float[np.ndarray, "*seed"]
-    """The mean win rate of `kept`. Zero if there is nothing to fall back on."""
+    """A lower bound on the mean win rate of `kept`. Zero if there is nothing to fall back on."""
     kept: Weights
 
     @staticmethod
@@ -64,15 +64,21 @@ class Breakout(eqx.Module):
         spread: ByTask,
         has_wins: Bool[np.ndarray, " task"],
         weights: Weights,
+        envs: int,
     ) -> "Breakout":
-        """As it stands for the update that follows `updates` others, and starts from `weights`."""
+        """As it stands for the update that follows `updates` others, and starts from `weights`.
+
+        The sums are of means over `envs` environments.
+        """
         if (age := _age(updates)) > 0:
             return self
         due = age == 0 and updates + LENGTH <= LATEST * total
         spread = spread * self.shaped * (due & has_wins & (self.win_rate < LOSING))
-        fresh = np.where(spread.any(-1), self.win_rate.mean(-1), np.float32(0))
-        kept = _where(~self._behind, jax.device_get(weights), self.kept) if due else self.kept
-        kept_rate = np.where(self._behind, self.kept_rate, fresh)
+        # Less two standard errors, so that a lucky win or two do not count.
+        sure_wins = np.maximum(self.wins - 2 * np.sqrt(self.wins / envs), 0)
+        fresh = spread.any(-1) * (sure_wins / np.maximum(self.episodes, 1e-9)).mean(-1)
+        kept = _where(~self.behind, jax.device_get(weights), self.kept) if due else self.kept
+        kept_rate = np.where(self.behind, self.kept_rate, fresh)
         return replace(self, spread=spread, kept_rate=kept_rate, kept=kept)
 
     def pay(self, updates: int) -> ByTask:
@@ -87,10 +93,10 @@ class Breakout(eqx.Module):
 
     def better_of(self, weights: Weights) -> Weights:
         """Those being trained, unless they win less than the ones from before a breakout."""
-        return _where(self._behind, self.kept, weights)
+        return _where(self.behind, self.kept, weights)
 
     @property
-    def _behind(self) -> Bool[np.ndarray, "*seed"]:
+    def behind(self) -> Bool[np.ndarray, "*seed"]:
         return np.asarray(self.win_rate.mean(-1) < self.kept_rate)
 
 

@@ -21,6 +21,7 @@ from ma2rl.core.task_names import standard_name, standard_names
 from ma2rl.data.reading import fingerprint
 from ma2rl.data.shards import numbered_shards, shard_paths
 from ma2rl.envs import check_distinct
+from ma2rl.envs.adapters.sides import EVERYONE
 from ma2rl.store import POLICY_FILE, Blueprint, Policy, save_policy
 from ma2rl.store.checkpoint import (
     CHECKPOINT_FILE,
@@ -220,6 +221,8 @@ def _text(line: dict[str, Any]) -> bytes:
 def _may_change(name: str, old: Any, new: Any) -> bool:
     if name == "steps":
         return bool(new >= old)
+    if name == "team":  # Both mean every agent.
+        return bool((old or EVERYONE) == (new or EVERYONE))
     if name == "init_from" and old and new:
         return same_policy(old, new)
     return name in MACHINE_SETTINGS or bool(old == new)

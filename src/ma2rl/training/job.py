@@ -1,7 +1,7 @@
 """Everything that can be wrong with a run's tasks and sizes, found before anything is written."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
@@ -46,10 +46,9 @@ class FamilyJob:
         sources = _named(envs, recorded)
         first = next(iter(sources.values()))
         if blueprint is None:
-            alike = any(each.adaptation.trial.start_alike for each in sources.values())
             blueprint = replace(
                 Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
-                reads_ids=settings.learn.agent_ids and alike,
+                reads_ids=_wants_ids(settings, sources.values()),
             )
         for task, source in sources.items():
             blueprint.check_fits(task, source.layout, source.size)
@@ -73,6 +72,10 @@ class FamilyJob:
     @property
     def sources(self) -> list[AnyEnv | Recorded]:
         return [*self.envs.values(), *self.recorded.values()]
+
+    @property
+    def wants_ids(self) -> bool:
+        return _wants_ids(self.settings, self.sources)
 
     @property
     def levelled(self) -> list[int]:
@@ -178,6 +181,10 @@ class Job:
                 "Only ma2rl and its ablations can share layers between families, and only with "
                 "compact layers and entity rows."
             )
+
+
+def _wants_ids(settings: Settings, sources: Iterable[AnyEnv | Recorded]) -> bool:
+    return settings.learn.agent_ids and any(each.adaptation.trial.start_alike for each in sources)
 
 
 def _families(envs: Mapping[str, AnyEnv], recorded: Mapping[str, Recorded]) -> list[str]:

@@ -77,6 +77,7 @@ def train(
     notices.warn_of_settings_for_rows(watcher, job)
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
+    notices.note_missing_ids(watcher, job)
 
     with contextlib.ExitStack() as stack:
         # Seeds share a program only while they are in step, which a crash can undo.
@@ -112,7 +113,10 @@ class SeedGroup:
         run, seeds = job.settings.run, [each.settings.run.seed for each in writers]
         self._trainer = Trainers(job, seeds, cleanup)
         self._evaluator = Evaluator(job.eval_envs, run, cleanup)
-        self._checks = [notices.OppositionCheck(watcher, each) for each in job.families.values()]
+        self._checks = [
+            notices.OppositionCheck(watcher, each, resumed=self._start.updates > 0)
+            for each in job.families.values()
+        ]
         self._win_rates = [WinRates(each.folder.metrics_until(each.start)) for each in writers]
         self._total = math.ceil(run.steps / self._trainer.steps_per_update)
 
@@ -229,6 +233,7 @@ class SeedGroup:
     def _finish(self, state: TrainState, made: int) -> None:
         """Save each policy, set to play in the way that suits it."""
         steps, longest = self._steps(made), self._trainer.longest_episodes(state)
+        notices.note_kept_policies(self._watcher, state)
         with contextlib.ExitStack() as cleanup:
             chooser = ModeChooser(self._job, steps, longest, cleanup)
             for index, writer in enumerate(self._writers):

@@ -19,6 +19,7 @@ from ma2rl.store.checkpoint import Position
 from ma2rl.training.callbacks import Watcher
 from ma2rl.training.families import Trainers
 from ma2rl.training.job import FamilyJob, Job
+from ma2rl.training.trainer import TrainState
 
 # Opposed rewards are looked for in this many of a task's first steps.
 OPPOSITION_STEPS = 2**14
@@ -43,6 +44,20 @@ def note_new_families(watcher: Watcher, job: Job, source: Policy | None) -> None
                 f"The policy to fine-tune has never played {family}. It lends its trunk, and the "
                 "layers that read rows and score actions start afresh."
             )
+
+
+def note_missing_ids(watcher: Watcher, job: Job) -> None:
+    for family in job.families.values():
+        if family.wants_ids and not family.blueprint.reads_ids:
+            watcher.note(
+                "Some agents start out seeing the same, and this policy was made without ids, so "
+                "they can differ only by chance. A new policy would get ids."
+            )
+
+
+def note_kept_policies(watcher: Watcher, state: TrainState) -> None:
+    if any(own.breakout and own.breakout.behind.any() for own in (state, *state.kin)):
+        watcher.note("A breakout has not paid, so the run keeps its policy from before it.")
 
 
 def note_idle_cores(watcher: Watcher, used: int) -> None:
@@ -71,10 +86,10 @@ def note_inexact_resume(watcher: Watcher, start: Position, trainer: Trainers, se
 class OppositionCheck:
     """Refuses a team that has two sides. If that is in doubt, or the user chose it, warns once."""
 
-    def __init__(self, watcher: Watcher, job: FamilyJob) -> None:
+    def __init__(self, watcher: Watcher, job: FamilyJob, *, resumed: bool) -> None:
         self._watcher, self._envs, self._run = watcher, job.envs, job.settings.run
         # With rewards of their own, two sides can share a network.
-        wanted = job.reward != "own" and self._run.team != EVERYONE
+        wanted = job.reward != "own" and self._run.team != EVERYONE and not resumed
         teams = [name for name, env in job.envs.items() if len(env.adaptation.agents) > 1]
         self._played = {task: _Played() for task in teams if wanted}
         self._unasked, self._has_warned = set(self._played), False
@@ -97,7 +112,9 @@ class OppositionCheck:
     def _judge(
         self, task: str, names: Sequence[str], played: "_Played", verdicts: Sequence[Verdict]
     ) -> None:
-        sure = opposition(played.stretches, names, played.endings, verdicts)
+        # Mates that already play without a fault also have the same total every time.
+        endings = () if self._run.init_from else played.endings
+        sure = opposition(played.stretches, names, endings, verdicts)
         if sure and not self._run.team:
             raise InputError(f"In {task}, {sure}")
         doubt = sure or suspicion(played.stretches, names, played.endings)

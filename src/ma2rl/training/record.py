@@ -13,13 +13,13 @@ from ma2rl.core.task_names import standard_name
 from ma2rl.data.recording import missing_episodes, player_id, unrevealed, whole_episodes
 from ma2rl.data.shards import Header
 from ma2rl.data.writing import ShardWriter
-from ma2rl.envs import AnyEnv, make_env
+from ma2rl.envs import make_env
 from ma2rl.envs.names import hides_truth
 from ma2rl.play.sources import open_source
 from ma2rl.training.callbacks import Watcher
 from ma2rl.training.limits import explaining_lack_of_memory
 from ma2rl.training.lock import locked
-from ma2rl.training.opponents import TaskOpener
+from ma2rl.training.opponents import Opener, TaskOpener
 from ma2rl.training.scoring import PolicySource, loaded, make_matches
 from ma2rl.training.task_file import TASK_FILE, TaskFile
 
@@ -48,13 +48,15 @@ def record(
                 f"{tasks[0]} and {task} differ in their rows or actions. Give each its own --out."
             )
 
-    def open_again(task: str) -> AnyEnv:
-        return make_matches(policy, [task], run=run, open_task=open_task)[0].env
-
-    envs = {task: match.env for task, match in zip(tasks, matches, strict=True)}
-    task_file = TaskFile(out, replace(run, team=team))
+    sides = replace(run, team=team)
+    task_file, opener = TaskFile(out, sides), Opener(sides, open_task)
+    # In self-play, a match's opponent is the policy, and another policy makes no other task.
+    envs = {
+        task: opener(task) if run.self_play else match.env
+        for task, match in zip(tasks, matches, strict=True)
+    }
     with locked(out), ShardWriter(out) as writer:
-        task_file.check(envs, open_again, watcher.note)
+        task_file.check(envs, opener.afresh, watcher.note)
         for task, match in zip(tasks, matches, strict=True):
             env, teacher, _ = match
             played_by = player_id(teacher, seed, bool(sample or match.sampled), noise, run.opponent)
@@ -64,7 +66,7 @@ def record(
             header = Header(standard_name(task), env.layout, env.adaptation.reward, team, played_by)
             writer.check_accepts(header)
             with writing_output(out / TASK_FILE):
-                task_file.add({task: env})
+                task_file.add({task: envs[task]})
             hides = hides_truth(task)  # A script reads it even so, but its pupil may not.
             gaps = missing_episodes(out, header, episodes)
             with contextlib.closing(open_source(env, run)) as played:

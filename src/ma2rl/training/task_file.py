@@ -17,6 +17,7 @@ from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import standard_name
 from ma2rl.core.toml import check_format
 from ma2rl.envs import AnyEnv
+from ma2rl.envs.adapters.sides import EVERYONE
 from ma2rl.envs.base import Checksums
 from ma2rl.envs.checker.trial import agree, checksum
 from ma2rl.training.opponents import opponent_policy
@@ -72,7 +73,9 @@ class TaskFile:
 
     def _key(self, task: str) -> str:
         team, opponent = self.run.team, self.run.opponent
-        sides = f" as {team}" * bool(team) + f" against {opponent}" * bool(opponent)
+        sides = f" as {team}" * (team not in ("", EVERYONE)) + f" against {opponent}" * bool(
+            opponent
+        )
         return standard_name(task) + sides
 
     def _checksums(self, env: AnyEnv) -> Checksums:

@@ -194,7 +194,9 @@ class Trainer:
             return None
         spreads = np.concatenate([each.lesson for each in state.learner.histories], axis=-1)
         spreads, weights = spreads[:, task_order(self._groups)], state.weights
-        return state.breakout.before(updates, total, spreads, self._has_wins, weights)
+        return state.breakout.before(
+            updates, total, spreads, self._has_wins, weights, self.envs_per_task
+        )
 
     def _pay(self, breakout: Breakout | None, updates: int) -> np.ndarray | None:
         if breakout is None:

@@ -16,7 +16,6 @@ from ma2rl.envs.adapters.gymnasium_state import GlobalState
 from ma2rl.envs.adapters.reader import ByAgent, plain
 from ma2rl.envs.adapters.team_actions import Agent
 from ma2rl.envs.adapters.turns import InTurns
-from ma2rl.envs.adapters.wrapper import Wrapper as Wrapper
 
 # As sb3-contrib and EPyMARL name them.
 MASK_METHODS = ("action_masks", "get_avail_actions")

@@ -69,7 +69,9 @@ class CheckedEnv(Env[Any]):
         if isinstance(observation, Observation) and np.shape(observation.action_mask)[-1:] == (0,):
             legal = jnp.ones((self.size.agents, self.layout.own_options + self.size.targets), bool)
             observation = dataclasses.replace(observation, action_mask=legal)
-        return self._conformed(Observation, observation, observation_dtype(self.layout, self.size))
+        seen = self._conformed(Observation, observation, observation_dtype(self.layout, self.size))
+        # An agent that has left is still one of the team, over which a mean is taken.
+        return dataclasses.replace(seen, present=seen.present.at[:, 0].set(True))
 
     def step(self, key: PRNGKeyArray, state: Any, actions: Any) -> tuple[Any, Outcome]:
         later, outcome = self._env.step(standard_key(key), self._original(state), actions)

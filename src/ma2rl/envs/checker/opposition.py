@@ -65,11 +65,11 @@ def opposition(
 def suspicion(
     stretches: Sequence[Rewards], names: Sequence[str], endings: Sequence[Ending]
 ) -> str | None:
-    """The same, for what mates that share out credit at every step would also show."""
+    """The same, on weaker signs. Someone must lose, or mates may only be sharing out credit."""
     returns = [each.returns[None] for each in endings]
     by_return = _moving_apart(returns)
     for pair in _moving_apart(stretches):
-        if pair in by_return:
+        if pair in by_return and np.concatenate(stretches)[:, pair].min() < 0:
             return _message(names, pair, "rewards may be opposed: {} earns more as {} earns less")
     return None
 

@@ -1,7 +1,7 @@
 """The few random episodes that a user's task plays whenever it is opened."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,47 @@ from ma2rl.envs.base import Trial
 from ma2rl.envs.checker.contract import CheckedSimulator
 from ma2rl.envs.checker.survey import play_randomly
 
-EPISODE_STEPS = 500
-# No further episode begins after any of these. The clock starts once the first has ended.
-EPISODES, STEPS, SECONDS = 32, 500, 2.0
+# The first episode is played for this many steps, however long that takes.
+LEAST_STEPS = 500
+# After that, the trial ends at any of these.
+EPISODES, STEPS, SECONDS = 32, 2000, 2.0
+# Steps for each checksum, so that a trial that got further can still be compared.
+STRETCH = 100
+# So many starts are looked at for agents that see the same, whatever the clock says.
+STARTS = 16
 # Of the sum of some values' sizes, the share by which another CPU's rounding may move a checksum.
 TOLERANCE = 1e-6
 
 
 def play_trial(simulator: CheckedSimulator) -> Trial:
-    checksums, alike, steps, deadline = {}, False, 0, np.inf
+    checksums = dict(_checksums(simulator))
+    return Trial(checksums, any(map(_is_alike, _starts(simulator))))
+
+
+def _checksums(simulator: CheckedSimulator) -> Iterator[tuple[str, list[list[float]]]]:
+    steps, deadline = 0, np.inf
     for seed in range(EPISODES):
-        rng, sums, started = np.random.default_rng(seed), np.zeros((5, 2)), False
-        for seen, outcome in play_randomly(simulator, seed, EPISODE_STEPS):
-            new, started = seen.alive & ~np.asarray(started), seen.alive | started
-            alike = alike or any_alike(seen.entities[new], (seen.visible & seen.present)[new])
+        rng, sums = np.random.default_rng(seed), np.zeros((5, 2))
+        for step, (seen, outcome) in enumerate(play_randomly(simulator, seed, STEPS), 1):
             sums += [checksum(part, rng) for part in _parts(seen, outcome)]
             steps += 1
-        checksums[str(seed)] = sums.tolist()
-        deadline = min(deadline, time.monotonic() + SECONDS)
-        if steps >= STEPS or time.monotonic() > deadline:
-            break
-    return Trial(checksums, alike)
+            if outcome.done or step % STRETCH == 0:
+                yield f"{seed}.{(step - 1) // STRETCH}", sums.tolist()
+                if outcome.done or steps >= LEAST_STEPS:
+                    deadline = min(deadline, time.monotonic() + SECONDS)
+                if steps >= STEPS or time.monotonic() > deadline:
+                    return
+
+
+def _starts(simulator: CheckedSimulator) -> Iterator[Any]:
+    for seed in range(STARTS):
+        yield (seen := simulator.reset(seed))
+        if len(seen.alive) == 1 or seen.state is not None:  # A flat view says who is who.
+            return
+
+
+def _is_alike(seen: Any) -> bool:
+    return any_alike(seen.entities[seen.alive], (seen.visible & seen.present)[seen.alive])
 
 
 def checksum(values: Any, rng: np.random.Generator) -> tuple[float, float]:

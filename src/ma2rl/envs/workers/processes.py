@@ -38,6 +38,8 @@ BOOT = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as m; m.serve
 # Leads the workers' process group. Its input ends when we do, however that happens, and it then
 # kills the group, with any games in it. A thread in a worker could not, with the GIL stuck.
 GUARDIAN = "read _; sleep 2; kill -KILL 0"
+# Else a simulator that loops over a set of names would play otherwise in every worker.
+REPEATABLE = {"PYTHONHASHSEED": "0"}
 TRY_IN_PROCESS = "Set in_process to step the simulator in this process."
 
 
@@ -157,7 +159,7 @@ class _Worker:
                 stdout=2,  # Standard output is for results, not for a simulator's chatter.
                 pass_fds=files,
                 process_group=group,
-                env=os.environ | {"JAX_PLATFORMS": "cpu"},  # Accelerators are the trainer's.
+                env=REPEATABLE | os.environ | {"JAX_PLATFORMS": "cpu"},  # The trainer has any GPU.
             )
 
     def ask(self, task: str, arguments: tuple[Any, ...]) -> None:
