@@ -14,7 +14,7 @@ def followed(win_rates, has_wins=True, rewards=(0.0, 0.1, 1.0)):
     """At each update of a run in which one task has these win rates, and advantages spread by 2:
     the pay, and the update whose weights stand for the run."""
     state, done = Breakout.blank(1, np.zeros(())), np.array([[False], [False], [True]])
-    outcome = ma2rl.Outcome(np.array(rewards)[:, None], done, done, done)
+    outcome = ma2rl.Outcome(np.float32(rewards)[:, None], done, done, done)
     for update, rate in enumerate(win_rates):
         weights = np.array(float(update))
         state = state.before(

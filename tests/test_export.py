@@ -51,7 +51,6 @@ def random_episode(layout, size):
     rng, (agents, rows, targets) = np.random.default_rng(0), size
     visible = (rng.random((STEPS, agents, rows)) < 0.6) | (np.arange(rows) == 0)
     entities = rng.random((*visible.shape, len(layout.features)), np.float32)
-    entities[-1, ..., -1] *= 100  # Past the scaling's bound
     entities[~visible] = np.nan
     return entities, visible, rng.permutation(rows)[: targets * layout.targeted].astype(np.int32)
 
@@ -105,6 +104,16 @@ def test_whole_episodes_match_at_sizes_never_trained_on(algo, layout):
 )
 def test_optional_layers_match(algo, more):
     assert_plays_alike(make_policy(algo, TARGETED, **more), UNSEEN[1:])
+
+
+def test_values_far_past_the_bound_are_scaled_as_in_the_library():
+    policy = make_policy("ma2rl", UNTARGETED)
+    entities = np.float32(10.0 ** np.random.default_rng(0).integers(9, size=(4, 3, 10)))
+    _, expected = policy.act(entities, visible := np.ones((4, 3), bool))
+    feed = {"entities": entities, "visible": visible, "memory": np.zeros_like(expected)}
+    (memory,) = onnxruntime.InferenceSession(export.to_onnx(policy)).run(["next_memory"], feed)
+    assert expected.max() > 30
+    assert_allclose(memory, expected, atol=1e-3)
 
 
 def test_a_caller_can_tell_a_reckoning_model_which_action_it_took():

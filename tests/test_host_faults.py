@@ -15,6 +15,7 @@ from helpers import TINY, command
 import ma2rl
 from ma2rl.core.settings import RunSettings
 from ma2rl.envs import make_env
+from ma2rl.envs.checker import trial
 from ma2rl.envs.workers.processes import isolated
 from ma2rl.envs.workers.simulators import Simulators
 
@@ -66,8 +67,12 @@ def test_a_fault_in_training_ends_the_run_and_keeps_its_checkpoint(tmp_path):
     class Ageing(zoo.Pick):
         steps = 0
 
+        def reset(self, seed=None, options=None):
+            self.in_training = seed >= trial.EPISODES
+            return super().reset(seed)
+
         def step(self, actions):
-            self.steps += 1
+            self.steps += self.in_training
             if self.steps > TINY["horizon"]:
                 raise OSError("the licence expired")
             return super().step(actions)

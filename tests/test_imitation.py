@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -42,8 +41,7 @@ def poor(tmp_path_factory):
 
 
 def wins(policy):
-    with warnings.catch_warnings(action="ignore"):  # That sampling would do better
-        return ma2rl.evaluate(policy, "toy:recall,agents=4", 64)[0].win_rate
+    return ma2rl.evaluate(policy, "toy:recall,agents=4", 64, sample=False)[0].win_rate
 
 
 @optimised()

@@ -68,8 +68,9 @@ class Eval:
                 result["inference"] = asdict(inference)
             print(json.dumps(results, indent=2))
             return
-        rows = map(_row, scores)
-        print_table(("task", "episodes", "return", "± 95%", "wins", "played"), rows, numeric=True)
+        for mode in dict.fromkeys(each.mode for each in scores):  # Families may differ in it.
+            rows = (_row(each) for each in scores if each.mode == mode)
+            print_table(("task", "episodes", f"{mode} return", "± 95%", "wins"), rows, numeric=True)
         if reported := [(s.task, n, format_score(x)) for s in scores for n, x in s.info.items()]:
             print()
             print_table(("task", "reported at the end", "mean"), reported, numeric=True)
@@ -98,5 +99,4 @@ def _row(score: "Score") -> tuple[str, ...]:
         write(score.return_mean),
         "-" if margin is None else write(margin),
         "-" if score.win_rate is None else format_share(score.win_rate),
-        score.mode,
     )

@@ -142,7 +142,7 @@ def record(
         if isinstance(policy, str)
         else f"{policy.blueprint.algo} ({Path(source).name})",
         seed=seed,
-        sampled=match.sampled,
+        sampled=sample or match.sampled,
         agent=agent,
         returns=np.cumsum(
             [0, *trace.outcome.team_reward(observation.members[:-1], reward)], dtype=float

@@ -96,5 +96,5 @@ def score(
         with contextlib.closing(open_source(match.env, run)) as played:
             how = match.player, episodes, seed, reward or match.reward
             result = play_episodes(played, *how, has_wins=match.env.has_wins)
-        scores.append(result.score(task, sampled=match.sampled))
+        scores.append(result.score(task, sampled=sample or match.sampled))
     return scores
