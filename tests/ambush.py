@@ -42,7 +42,7 @@ class Ambush(ParallelEnv):
         self.agents = [agent for agent in team if not over and self.time < DIES_AT[agent]]
         return (
             {agent: self.observe(agent) for agent in team},
-            dict.fromkeys(team, -0.0013 * over),
+            dict.fromkeys(self.possible_agents, -0.0013 * over),
             {agent: agent not in self.agents and not cut for agent in team},
             dict.fromkeys(team, cut),
             self.infos(team),

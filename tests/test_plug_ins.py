@@ -160,7 +160,7 @@ def test_it_is_scored_and_replayed_on_a_larger_team(run, forget, tmp_path, capsy
 
 
 def test_act_and_onnx_carry_a_memory_of_several_arrays(run, tmp_path):
-    assert command("export", run, "--out", tmp_path / "step.onnx", "--algo", FILE) == 0
+    assert command("export", run, "--out", tmp_path / "step.onnx", "--algo", FILE, "--greedy") == 0
     session, policy = onnxruntime.InferenceSession(tmp_path / "step.onnx"), ma2rl.load(run)
     names = [each.name.removeprefix("next_") for each in session.get_outputs()]
     carried = {
@@ -173,10 +173,11 @@ def test_act_and_onnx_carry_a_memory_of_several_arrays(run, tmp_path):
         entities = rng.normal(size=(9, 7, len(policy.layout.features))).astype(np.float32)
         visible = (rng.random((9, 7)) < 0.3) | (np.arange(7) == 0)
         ever_seen |= visible
-        actions, memory = policy.act(entities, visible, memory)
+        actions, memory = policy.act(entities, visible, memory, sample=False)
         outputs = session.run(None, {"entities": entities, "visible": visible, **carried})
         carried = dict(zip(names, outputs, strict=True))
         assert carried.pop("logits").argmax(-1).tolist() == actions.tolist()
+        assert carried.pop("action").tolist() == actions.tolist()
     assert_trees_close(memory["counts"], (np.full(9, 3), ever_seen))
     assert_trees_close(list(carried.values()), jax.tree.leaves(memory), 1e-4)
     with pytest.raises(ma2rl.InputError, match="memory is not arranged"):
@@ -201,7 +202,7 @@ def embedded(rows):
 )
 def test_other_stock_operations_export(layer):
     shape = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), 4), np.float32)
-    model = lower(lambda rows: [layer(rows)], {"rows": shape}, ["result"])
+    model = lower(lambda rows: [layer(rows)], {"rows": shape}, ["result"], {})
     rows = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"rows": rows})
     assert_trees_close(result, jax.jit(layer)(rows), 1e-5)

@@ -168,7 +168,7 @@ def test_a_plan_of_the_first_format_names_the_same_folders(tmp_path):
     assert (run.folder, run.source_folder) == (Path("ma2rl/b/seed-3"), Path("ma2rl/a/seed-3"))
 
     for plan, cause in (
-        ({"format": 3, "runs": [entry]}, "Upgrade"),
+        ({"format": 4, "runs": [entry]}, "Upgrade"),
         ({"format": 2, "runs": []}, "lists no run"),
         ({"format": 2, "runs": [entry | {"variant": 1}]}, "is not the plan"),
     ):

@@ -65,7 +65,7 @@ class Trainers:
     def longest_episodes(self, state: TrainState) -> dict[str, int]:
         """By family, in steps."""
         return {
-            family: max(int(np.max(history.longest)) for history in own.learner.histories)
+            family: max(int(np.asarray(history.longest).max()) for history in own.learner.histories)
             for family, own in zip(self._job.families, _members(state), strict=True)
         }
 
