@@ -62,6 +62,11 @@ class Trainers:
         by_family = map(Trainer.held_out_losses, self._each, _members(state))
         return {task: losses for each in by_family for task, losses in each.items()}
 
+    def close(self) -> None:
+        """Stop any simulators."""
+        for trainer in self._each:
+            trainer.close()
+
     def longest_episodes(self, state: TrainState) -> dict[str, int]:
         """By family, in steps."""
         return {

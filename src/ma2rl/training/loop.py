@@ -233,6 +233,7 @@ class SeedGroup:
     def _finish(self, state: TrainState, made: int) -> None:
         """Save each policy, set to play in the way that suits it."""
         steps, longest = self._steps(made), self._trainer.longest_episodes(state)
+        self._trainer.close()  # A heavy simulator may leave no room for further copies.
         notices.note_kept_policies(self._watcher, state)
         with contextlib.ExitStack() as cleanup:
             chooser = ModeChooser(self._job, steps, longest, cleanup)

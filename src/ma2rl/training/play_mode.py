@@ -19,6 +19,7 @@ from ma2rl.core.settings import MAX_SEED
 from ma2rl.core.types import Observation, Size
 from ma2rl.play.acting import Actor
 from ma2rl.play.base import MAX_EPISODE_STEPS, Source
+from ma2rl.play.hosted import COPIES
 from ma2rl.play.sources import open_source
 from ma2rl.store import Policy
 from ma2rl.training.job import Job
@@ -41,12 +42,15 @@ class ModeChooser:
         """The run has made `steps`. `longest` has the length of each family's longest episode."""
         self._steps, self._longest = steps / len(job.families), longest
         self._sources: dict[str, list[Source]] = {}
+        run, copies = job.settings.run, job.settings.learn.envs
+        if copies < (run.workers or COPIES):  # No more simulators than the run had
+            run = dataclasses.replace(run, workers=copies)
         for name, family in job.families.items():
             # Recorded play cannot be played again, but a task to evaluate on can.
             envs = [job.envs[task] for task in family.envs or job.eval_envs]
             envs = [env for env in envs if env.layout.family == name]
             self._sources[name] = [
-                cleanup.enter_context(contextlib.closing(open_source(env, job.settings.run)))
+                cleanup.enter_context(contextlib.closing(open_source(env, run)))
                 for env in envs[:: math.ceil(len(envs) / MOST_TASKS) or 1]
             ]
 
