@@ -120,9 +120,10 @@ def test_a_run_that_fails_in_the_comparison_loses_nothing(run, tmp_path, monkeyp
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e9])
 def test_sampling_must_lead_by_more_than_chance_in_any_units(scale):
     greedy, noise = np.arange(100.0), np.tile([-10.0, 10.0], 50)  # Its standard error is 1.
-    for lead, better in ((-3, False), (0, False), (0.9, False), (1.1, True)):
+    for lead, better in ((-3, False), (0, False), (1.4, False), (1.6, True)):
         assert sampling_is_better([(scale * greedy, scale * (greedy + noise + lead))]) == better
-    assert not sampling_is_better([(np.ones(9), np.ones(9))])
+    for unlucky in range(3):
+        assert not sampling_is_better([(scale * (greedy >= unlucky), np.full(100, scale))])
 
 
 def test_a_sampling_q_learner_keeps_the_epsilon_that_it_trained_with(tmp_path):

@@ -31,6 +31,8 @@ LEAST_EPISODES, MOST_EPISODES = 4, 256
 MOST_TASKS = 3
 # An episode is given up once it is this many times as long as any in training.
 PATIENCE = 10
+# The standard errors by which sampling must lead. A single lucky episode makes a lead of 1.
+LEAD = 1.5
 
 Returns = Float[np.ndarray, " episode"]
 
@@ -83,12 +85,12 @@ class ModeChooser:
 def sampling_is_better(pairs: Sequence[tuple[Returns, Returns]]) -> bool:
     """From each task's greedy and sampled returns, on the same starts.
 
-    Greedy play repeats, so sampling must lead by a standard error. Tasks weigh alike.
+    Tasks weigh alike.
     """
     gains = np.concatenate(
         [(sampled - greedy) / (np.std([greedy, sampled]) or 1) for greedy, sampled in pairs]
     )
-    return bool(gains.mean() > gains.std(ddof=1) / math.sqrt(len(gains)))
+    return bool(gains.mean() > LEAD * gains.std(ddof=1) / math.sqrt(len(gains)))
 
 
 class _Either(Player):
