@@ -1,20 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+# A file's tests stay on one worker, since they share compiled programs.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: quickstart test docs test-docs data-imitation data-marine-hard data-forgetting data-line-ups
+.PHONY: quickstart test test-long docs test-docs data-imitation data-marine-hard data-forgetting data-line-ups
 
 # Train on three agents, then score that policy on two to six.
 quickstart: .venv/core.stamp
 	$(BIN)/ma2rl train --tasks spread:3 --steps 500k --out runs/quickstart
 	$(BIN)/python examples/quickstart.py runs/quickstart
 
-# A file's tests stay on one worker, since they share compiled programs.
 test: .venv/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not long"
+
+test-long: .venv/dev.stamp
+	$(PYTEST) -m long
 
 docs: .venv/dev.stamp
 	$(BIN)/python docs/generate.py

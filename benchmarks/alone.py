@@ -1,9 +1,9 @@
-"""Microseconds a step for a task's simulators alone, and its trainer alone, on all cores."""
+"""Microseconds a step for a task's simulators alone, on all cores."""
 
-import contextlib
 import functools
 import importlib
 import json
+import math
 import multiprocessing
 import sys
 import time
@@ -18,14 +18,9 @@ from ma2rl.backend.keys import Stream, as_key, key_data
 from ma2rl.backend.placement import BY_ENV, Placement
 from ma2rl.core.players import Random
 from ma2rl.core.settings import LearnSettings
-from ma2rl.core.trees import host_zeros, stack
+from ma2rl.core.trees import stack
 from ma2rl.envs import Env, make_env
-from ma2rl.play.compiled import collect, first_slot
-from ma2rl.store import Policy
-from ma2rl.training.config import resolve
-from ma2rl.training.job import Job
-from ma2rl.training.opponents import Opener
-from ma2rl.training.trainer import Trainer
+from ma2rl.training.rollout import KEYS_PER_STEP, initial_runners, rollout
 
 LEARN = LearnSettings()
 STEPS = LEARN.envs * LEARN.horizon
@@ -65,33 +60,15 @@ def hosted_seconds(task: str) -> float:
 def compiled_seconds(env: Env[Any]) -> float:
     """For a rollout of random legal actions. Only the action masks are read."""
     player: Any = Random()
-    keys: Any = key_data(0, Stream.ROLLOUT, count=LEARN.envs)
-    slot = jax.eval_shape(lambda: first_slot(env, player, as_key(keys[0])))
-    program = Placement(jax.local_device_count(), 1).program(
-        lambda *inputs: collect(env, LEARN.horizon, LEARN.chunk, player, *inputs)[0], BY_ENV, BY_ENV
+    shape = (1, LEARN.envs, KEYS_PER_STEP, LEARN.horizon)
+    keys = key_data(0, Stream.TRAINING, count=math.prod(shape)).reshape(*shape, 2)
+    runners = stack([initial_runners(env, player, LEARN.envs)])
+    program = Placement(jax.local_device_count(), 1).jit(
+        lambda runners, keys: rollout(env, LEARN, player, runners, as_key(keys))[0],
+        (BY_ENV, BY_ENV),
+        BY_ENV,
     )
-    return median_seconds(lambda: program(host_zeros(slot, 1, LEARN.envs), keys[None]))
-
-
-def trainer_seconds(task: str) -> float:
-    """For an update on a rollout that is already there, without the acting that made it."""
-    settings = resolve({"tasks": task, "in_process": True})
-    (job,) = Job.checked(settings, Opener(settings.run), None).families.values()
-    trainer: Any = Trainer(job, [0])
-    with contextlib.closing(trainer):
-        state = stack([trainer.initial_state(Policy.untrained(job.blueprint))])
-        trainer.compile(state)
-        trainer._collectors = [_Repeating(*trainer._collectors)]
-        return median_seconds(lambda: trainer.advance(state, 17, 20, fine_tuning=False))
-
-
-class _Repeating:
-    def __init__(self, collector: Any) -> None:
-        self._collector, self._first = collector, None
-
-    def __call__(self, *arguments: Any) -> Any:
-        self._first = self._first or self._collector(*arguments)
-        return self._first
+    return median_seconds(lambda: program(runners, keys))
 
 
 def median_seconds(work: Any) -> float:
@@ -104,11 +81,10 @@ def median_seconds(work: Any) -> float:
 
 def measure(task: str) -> dict[str, float]:
     runtime.prepare()
-    if isinstance(env := make_env(task), Env):
-        seconds = {"simulators": compiled_seconds(env)}
-    else:
-        seconds = {"simulators": hosted_seconds(task), "trainer": trainer_seconds(task)}
-    return {part: 1e6 * each / STEPS for part, each in seconds.items()}
+    seconds = (
+        compiled_seconds(env) if isinstance(env := make_env(task), Env) else hosted_seconds(task)
+    )
+    return {"simulators": 1e6 * seconds / STEPS}
 
 
 if __name__ == "__main__":

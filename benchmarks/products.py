@@ -25,7 +25,7 @@ class Product:
         self, flags: str, *, cache: str, cores: Sequence[int] = CORES, stop_at: float | None = None
     ) -> Timing:
         self.latest = out = Path(tempfile.mkdtemp(prefix=f"{cache}-", dir=self._folder))
-        log = out / "metrics.jsonl"
+        log = out / ("seed-0" if "--seeds" in flags else "") / "metrics.jsonl"
         return self.run(f"train {flags} --out {out}", cache, log, cores=cores, stop_at=stop_at)
 
     def evaluate(self, flags: str, *, cache: str) -> tuple[float, int]:
@@ -37,6 +37,13 @@ class Product:
         variables = self._source | {"JAX_COMPILATION_CACHE_DIR": str(self._folder / cache)}
         command = [sys.executable, "-m", "ma2rl", *words.split()]
         return watch(command, log, _training_score, variables=variables, **how)
+
+
+def train_peer(python: str, checkout: Path, log: Path, seed: int, envs: int, goal: float) -> Timing:
+    """JaxMARL's script on `2s3z`, until its win rate meets `goal`."""
+    command = [python, Path(__file__).with_name("peer.py"), checkout, log]
+    command += ["--seed", str(seed), "--envs", str(envs)]
+    return watch(command, log, lambda line: line["win_rate"], stop_at=goal)
 
 
 def _training_score(line: dict[str, Any]) -> float | None:

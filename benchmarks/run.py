@@ -5,11 +5,9 @@ method.
 """
 
 import argparse
-import collections
 import json
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,9 +17,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from products import CORES, Product
+from products import CORES, Product, train_peer
+from table import Table
 from team_sizes import plot_team_sizes
-from watch import Timing, pinned, reaching, watch
+from watch import Timing, pinned, reaching
 
 HERE = Path(__file__).parent
 GB = 1e9
@@ -31,30 +30,6 @@ FURTHER_TASKS = ("smax:5m_vs_6m", "smax:3s5z")
 HOSTED = ("gym:lbforaging:Foraging-8x8-2p-2f-coop-v3", "mpe2.simple_spread_v4:parallel_env")
 TEAM_SIZES = (5, 10, 20, 50, 100, 200, 500)
 PARTS = ("spread", "smax", "peer", "tasks", "sizes", "host", "cores", "teams", "onnx")
-
-
-class Table:
-    """Figures by label and by whose they are. Ours come first, and are set against the others."""
-
-    def __init__(self, title: str) -> None:
-        print(f"\n{title}", flush=True)
-        self._figures: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
-
-    def add(self, whose: str, figures: dict[str, float]) -> None:
-        for label, value in figures.items():
-            self._figures[label].setdefault(whose, []).append(value)
-
-    def median(self, label: str, whose: str) -> float:
-        return statistics.median(self._figures[label][whose])
-
-    def show(self) -> None:
-        for label, by_name in self._figures.items():
-            ours = self.median(label, next(iter(by_name)))
-            for index, (whose, values) in enumerate(by_name.items()):
-                median = self.median(label, whose)
-                span = f"({min(values):,.4g} to {max(values):,.4g})"
-                ratio = f"ours over it: {ours / median:.2f}" if index else ""
-                print(f"  {label:<46}{whose:<14}{median:>9,.4g} {span:<26}{ratio}", flush=True)
 
 
 def race(timing: Timing) -> dict[str, float]:
@@ -102,18 +77,16 @@ class Benchmark:
     def spread(self) -> None:
         table = Table("spread:3")
         for seed, product in self.turns():
-            cache, steps = f"spread-{seed}", "500k" if product is self.ours else "1"
-            cold = product.train(f"--tasks spread:3 --steps {steps} --seed {seed}", cache=cache)
-            table.add(product.name, {"seconds to the first update, cold": cold.updates[0].seconds})
-            table.add(product.name, self.warm_starts(product, "spread:3", seed, cache))
-            if product is self.ours:
-                whole = {
-                    "seconds for 500k steps, cold": cold.seconds,
-                    "steps/s": cold.steps_per_second,
-                    "peak GB": cold.peak_bytes / GB,
-                    "MB gained after the first quarter": cold.memory_growth / 1e6,
-                }
-                table.add(product.name, whole)
+            cache = f"spread-{seed}"
+            cold = product.train(f"--tasks spread:3 --steps 500k --seed {seed}", cache=cache)
+            figures = {
+                "seconds to the first update, cold": cold.updates[0].seconds,
+                "seconds for 500k steps, cold": cold.seconds,
+                "steps/s": cold.steps_per_second,
+                "peak GB": cold.peak_bytes / GB,
+                "MB gained after the first quarter": cold.memory_growth / 1e6,
+            }
+            table.add(product.name, figures | self.warm_starts(product, "spread:3", seed, cache))
         table.show()
 
     def smax(self) -> None:
@@ -133,9 +106,9 @@ class Benchmark:
                 table.add(self.ours.name, figures)
             for seed in arguments.seeds:
                 log = self.folder / f"peer-{envs}-{seed}.jsonl"
-                command = [arguments.peer_python, HERE / "peer.py", arguments.peer, log]
-                command += ["--seed", seed, "--envs", envs]
-                timing = watch(command, log, lambda line: line["win_rate"], stop_at=SMAX_GOAL)
+                timing = train_peer(
+                    arguments.peer_python, arguments.peer, log, seed, envs, SMAX_GOAL
+                )
                 table.add("JaxMARL", race(timing))
             table.show()
 
@@ -160,7 +133,7 @@ class Benchmark:
             table = Table(f"{task}, over a run's first update")
             for seed, product in self.turns():
                 ways = {product.name: ""} | (
-                    {"--squad 0": "--squad 0"} if product is self.ours else {}
+                    {"--squad 6": "--squad 6"} if product is self.ours else {}
                 )
                 for name, more in ways.items():
                     flags = f"--tasks {task} --steps 1 --seed {seed} {more}"

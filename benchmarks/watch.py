@@ -92,7 +92,7 @@ def watch(
             updates.append(Update(now, line["steps"], score(line), resident, own))
         if ended:
             break
-        if fresh and stop_at is not None and reaching(updates, stop_at):
+        if fresh and len(updates) > 1 and stop_at is not None and reaching(updates, stop_at):
             process.kill()
             stopped = True
     if status and not stopped:

@@ -6,8 +6,7 @@ import pytest
 import toys
 
 from ma2rl.algorithms import find_algorithm
-from ma2rl.backend import runtime
-from ma2rl.core.own_code import STORING_VARIABLE
+from ma2rl.backend import programs, runtime
 from ma2rl.envs import families, make_env
 from ma2rl.store import Blueprint, Policy, save_policy
 
@@ -19,8 +18,6 @@ jax.config.update("jax_num_cpu_devices", 2)
 runtime.prepare()
 # A shell's background job ignores Ctrl-C, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Tests patch our code. And JAX's own cache, unlike our store, outlasts an edit to some other file.
-os.environ[STORING_VARIABLE] = "0"
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +27,18 @@ def with_toys():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(families(), "toy", toys.FAMILY)
         yield
+
+
+@pytest.fixture
+def retrace(monkeypatch):
+    """`monkeypatch.setattr`, for what a compiled program has read."""
+
+    def patch(*arguments):
+        monkeypatch.setattr(*arguments)
+        programs.forget()
+
+    yield patch
+    programs.forget()
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def random_play(env, episodes, steps, weights=None):
     def episode(key):
         return jax.lax.scan(step, env.reset(key), jax.random.split(key, steps))[1]
 
-    keys = key_data(0, Stream.ROLLOUT, count=episodes)
+    keys = key_data(0, Stream.TRAINING, count=episodes)
     return jax.device_get(runtime.jit(lambda keys: jax.vmap(episode)(as_key(keys)))(keys))
 
 

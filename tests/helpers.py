@@ -65,10 +65,10 @@ def train(out, **settings):
     return out
 
 
-def trainer_for(settings):
+def trainer_for(settings, updates=10):
     """For one seed of a run with these settings."""
     (job,) = Job.checked(settings, make_env, None).families.values()
-    return Trainer(job, [0])
+    return Trainer(job, [0], updates)
 
 
 def python(code, *arguments):

@@ -9,6 +9,8 @@ import ma2rl
 from ma2rl.core.agent_ids import any_alike, id_digits
 from ma2rl.export import onnx as export
 
+pytestmark = pytest.mark.long
+
 SEEN = np.ones((3, 1, 1), "f4"), np.ones((3, 1), bool)
 
 

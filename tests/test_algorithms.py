@@ -19,7 +19,8 @@ from ma2rl.checks import properties
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import SIZE
 from ma2rl.checks.subject import CHUNK, Subject, observing
-from ma2rl.core.types import Hindsight
+from ma2rl.core.types import NextSighting
+from ma2rl.learners.filtering import filter_of
 
 # The published layers, narrowed. test_baselines.py runs them at their full width.
 SIZES = {"default": {}, "paper": {"width": 6, "hidden": 12}}
@@ -79,6 +80,7 @@ def test_playing(case, check):
     check(case.subject)
 
 
+@pytest.mark.long
 @each(UPDATED_CASES)
 @pytest.mark.parametrize("check", properties.LEARNING_CHECKS)
 def test_learning(case, check):
@@ -163,15 +165,21 @@ def _gradients(actor):
     noise = actor.blank_noise(SIZE.rows)
     if hasattr(noise, "normal"):
         noise = replace(noise, normal=noise.normal + 0.5)
-    truth = replace(truth, hindsight=Hindsight(jnp.zeros(SIZE.rows), truth.present))
+    truth = replace(truth, next_sighting=NextSighting(jnp.zeros(SIZE.rows), truth.present))
 
     def terms(actor):
-        percept = actor.perceive(view, noise)
-        earlier = actor.perceive(replace(truth, visible=truth.present), noise)
-        _, memory = actor.remember(earlier, actor.blank_memory(SIZE.rows), noise)
+        _, memory = actor(
+            replace(truth, visible=truth.present), actor.blank_memory(SIZE.rows), noise
+        )
+        seen, losses = view, {}
+        if filter_of(actor) is not None:
+            (prior, posterior), _ = actor.filter(view, memory)
+            seen = replace(view, belief=jax.lax.stop_gradient(posterior))  # A rollout stores it.
+            losses = actor.filter_losses(prior, truth)
+        percept = actor.perceive(seen, noise)
         recalled, _ = actor.remember(percept, memory, noise)
-        policy = jax.nn.log_softmax(actor.decide(view, percept, recalled, noise).scores)[0]
-        return {"policy": policy, **actor.losses(view, truth, recalled, jax.random.key(0))}
+        policy = jax.nn.log_softmax(actor.decide(seen, percept, recalled, noise).scores)[0]
+        return {"policy": policy} | losses | actor.losses(seen, truth, recalled, jax.random.key(0))
 
     return jax.jacrev(terms)(actor)
 

@@ -16,7 +16,7 @@ from ma2rl.training.evaluator import Evaluator
 from ma2rl.training.folder import RunFolder
 from ma2rl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 TOY = TINY | {"algo": "toy", "tasks": "toy:recall", "steps": 4 * 32, "checkpoint_seconds": 600}
 SCORED = {"eval_tasks": "toy:recall", "eval_count": 4, "eval_episodes": 16}
@@ -111,11 +111,11 @@ def test_the_best_policy_goes_by_wins_then_return_and_outlasts_a_resume(
 def test_weights_that_are_not_finite_never_become_the_best(tmp_path, monkeypatch):
     advance = Trainer.advance
 
-    def poisoned(self, state, updates, total, **more):
-        state, *news = advance(self, state, updates, total, **more)
-        if updates == 1:
+    def poisoned(self, state, count):
+        state, news = advance(self, state, count)
+        if state.updates == 2:
             state = jax.tree.map(lambda x: x * np.nan if x.dtype == np.float32 else x, state)
-        return state, *news
+        return state, news
 
     monkeypatch.setattr(Trainer, "advance", poisoned)
     score_in_turn(monkeypatch, ((True, total) for total in itertools.count()))

@@ -13,7 +13,7 @@ from ma2rl.study.expansion import read_study
 from ma2rl.training.folder import RunFolder
 
 pytest.importorskip("gymnasium")
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 SETTINGS = TINY | {"algo": "toy", "in_process": True, "progress": False}
 QUIZ = '''

@@ -10,6 +10,8 @@ import ma2rl
 from ma2rl.training import loop
 from ma2rl.training.decline import declines
 
+pytestmark = pytest.mark.long
+
 SIZES = {"devices": 1, "in_process": True, "progress": False}
 
 

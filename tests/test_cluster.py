@@ -25,6 +25,8 @@ from ma2rl.study.plan import plan_as_json
 from ma2rl.study.ray_pool import this_machine_only
 from ma2rl.training import lock
 
+pytestmark = pytest.mark.long
+
 SETTINGS = TINY | {"algo": "mappo", "steps": 64, "eval_episodes": 2, "eval_count": 1}
 
 # On the doomed node, this task stops for good just after its first checkpoint, so that the node
@@ -229,14 +231,12 @@ def test_a_run_sees_no_gpu_that_is_not_for_it(tmp_path, monkeypatch, flags, hidd
 
 # Ray knows `uv run` by an ancestor's command line, and would start its workers with that.
 UNDER_UV = """
-import contextlib, sys
+import contextlib, sys, psutil
 from ma2rl.study.ray_pool import RayPool
 from ma2rl.study.worker import Order
 
 with contextlib.closing(RayPool(sys.argv[1], 1, 1, 0)) as pool:
-    from ray._private.runtime_env.uv_runtime_env_hook import _get_uv_run_cmdline
-
-    assert _get_uv_run_cmdline()
+    assert psutil.Process().parent().cmdline()[:2] == ["uv", "run"]
     assert not pool._ray.get_runtime_context().runtime_env
     print(pool.submit(Order({}, "", "no-plan", "", 1, {})).result(600).reason)
 """

@@ -7,12 +7,12 @@ import pytest
 import toys
 
 from ma2rl import Output
-from ma2rl.backend.keys import Stream, key_data
 from ma2rl.backend.runtime import jit
-from ma2rl.core.trees import host_zeros
+from ma2rl.core.settings import LearnSettings
 from ma2rl.envs import make_env
 from ma2rl.play.acting import Actor
-from ma2rl.play.compiled import collect, first_slot
+from ma2rl.training.rollout import KEYS_PER_STEP, initial_runners
+from ma2rl.training.rollout import rollout as collect
 
 ENVS, HORIZON = 3, 104  # Longer than any episode
 TASKS = [
@@ -40,9 +40,10 @@ def played(request):
     actions = len(env.layout.own_actions) + env.size.targets
     network = Uniform(len(env.layout.features), actions, np.random.default_rng(0))
     actor = Actor(network, None, env.layout, sample=True)
-    slots = host_zeros(jax.eval_shape(lambda: first_slot(env, actor, jax.random.key(0))), ENVS)
-    play = jit(lambda slots, keys: collect(env, HORIZON, 1, actor, slots, keys))
-    _, rollout = play(slots, key_data(0, Stream.ROLLOUT, count=ENVS))
+    settings = LearnSettings(horizon=HORIZON, chunk=1, truncation="bootstrap")
+    keys = jax.random.split(jax.random.key(0), (ENVS, KEYS_PER_STEP, HORIZON))
+    play = jit(lambda runners, keys: collect(env, settings, actor, runners, keys))
+    _, rollout = play(initial_runners(env, actor, ENVS), keys)
     return env, jax.device_get(rollout)
 
 

@@ -24,6 +24,8 @@ from ma2rl.data import naming, writing
 from ma2rl.data.reading import fingerprint, open_data
 from ma2rl.data.shards import shard_paths
 
+pytestmark = pytest.mark.long
+
 PROLOGUE = """
 import os, signal, sys, threading
 import numpy as np

@@ -68,7 +68,11 @@ def play_in_jax(policy, entities, visible, target_rows):
 
         return jax.lax.scan(step, actor.blank_memory(size), (entities, visible))[1]
 
-    return quick_jit(play)(policy.actor(), entities, visible)
+    def both(trained, deployed):
+        """A deployed memory is one array."""
+        return play(trained, entities, visible)[0], play(deployed, entities, visible)[1]
+
+    return quick_jit(both)(policy.actor(), policy.deployed_actor())
 
 
 def assert_plays_alike(policy, sizes):

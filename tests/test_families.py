@@ -11,7 +11,7 @@ from ma2rl.core.trees import by_name
 from ma2rl.envs import make_env
 from ma2rl.store import Blueprint
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 HOW = TINY | {"tasks": ["spread:2", "toy:recall"], "width": 4, "hidden": 8, "progress": False}
 UPDATE = 2 * 32

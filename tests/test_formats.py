@@ -8,24 +8,31 @@ That trains for two updates, and records what the policy then does. A released o
 """
 
 import json
+import re
 import shutil
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from helpers import TINY, command, train, trainer_for
+from helpers import TINY, assert_trees_close, command, train, trainer_for
 from jax.flatten_util import ravel_pytree
 from safetensors.numpy import load_file
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.trees import host_zeros
 from ma2rl.store import load_policy
 from ma2rl.store.checkpoint import PREVIOUS_FILE
 from ma2rl.store.file import POLICY_FORMAT
 from ma2rl.study.expansion import read_study
 from ma2rl.study.plan import PLAN_FILE, plan_as_json, read_plan
 from ma2rl.training.config import resolve
+from ma2rl.training.families import Trainers
 from ma2rl.training.folder import RunFolder, read_metrics
+from ma2rl.training.job import Job
+from ma2rl.training.opponents import Opener
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FIRST = FIXTURES / "format-1"
@@ -73,10 +80,13 @@ def test_the_run_is_finished_and_its_checkpoint_restores(folder, tmp_path, capsy
     assert read_metrics(run.path)[-1]["steps"] == run.position().steps == 64
 
     trainer = trainer_for(run.settings())
-    state = run.restore(trainer.initial_state(load_policy(run.path)))
-    assert state.slots[0].running.all()
+    policy = load_policy(run.path)
+    (state,) = run.restore((host_zeros(trainer.initial_state(policy, seed=0)),))
+    assert_trees_close(state.learner.networks, policy.networks)
+    assert state.learner.optimisers["actor"].count == 2 * TINY["minibatches"]
 
 
+@pytest.mark.long
 def test_an_unfinished_first_run_goes_on_under_the_command_that_began_it(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIRST, tmp_path / "copy"))
     began = {"tasks": ["dice.py:Dice", "dice.py:Dice,pay=3"], "algo": "asn", "steps": 128}
@@ -86,9 +96,9 @@ def test_an_unfinished_first_run_goes_on_under_the_command_that_began_it(tmp_pat
 
     # Each of its statistics and of Adam's moments is where the old file had it.
     trainer = trainer_for(before)
-    learner = run.restore(trainer.initial_state(load_policy(run.path))).learner
-    assert (learner.histories[0].normaliser.mean == old["learner.normaliser.mean"]).all()
-    moments = ravel_pytree(learner.networks.critic)[1](learner.optimisers[1][1].nu)
+    learner = run.restore((trainer.initial_state(load_policy(run.path), seed=0),))[0].learner
+    assert (learner.advantages[0].normaliser.mean == old["learner.normaliser.mean"]).all()
+    moments = ravel_pytree(learner.networks.critic)[1](learner.optimisers["critic"].nu)
     assert not moments.clock.any()
     assert moments.value.bias == old["learner.optimisers.1.1.nu"][-1] > 0
 
@@ -109,12 +119,45 @@ def test_a_first_checkpoint_that_ends_in_zeros_is_refused_without_a_checksum(tmp
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.long
 def test_an_earlier_run_can_be_extended_and_keeps_its_defaults(version, tmp_path):
     run = Path(shutil.copytree(FIXTURES / f"format-{version}" / "run", tmp_path / "run"))
     assert not load_policy(run).samples
     train(run, steps=96, devices=1)
     assert read_metrics(run)[-1]["steps"] == 96
     assert not RunFolder(run).settings().learn.agent_ids
+
+
+@pytest.mark.parametrize("name", ["families", "self-play"])
+@pytest.mark.long
+def test_an_unfinished_second_run_keeps_all_that_it_learned_and_goes_on(name, tmp_path, capsys):
+    """With two families, a range, a breakout and a pool of opponents."""
+    pytest.importorskip("jaxmarl")
+    run = RunFolder(Path(shutil.copytree(FIXTURES / "format-2" / name, tmp_path / "run")))
+    settings, old = run.settings(), load_file(run.path / "checkpoint.safetensors")
+    trainers = Trainers(Job.checked(settings, Opener(settings.run), None), [0], ExitStack())
+    states = run.restore(host_zeros(trainers.initial_states(None, seed=0)))
+    restored = {leaf.tobytes() for leaf in jax.tree.leaves(states)}
+    lost = [name for name, array in old.items() if array.tobytes() not in restored]
+    assert [name for name in lost if not re.search("slots|carries", name)] == []
+
+    train(run.path, devices=1)
+    assert "will not match an unbroken one" in capsys.readouterr().err
+    assert read_metrics(run.path)[-1]["steps"] == settings.run.steps
+
+
+def test_a_file_that_holds_a_removed_setting_loads_unless_a_study_compares_its_values(tmp_path):
+    (config := tmp_path / "config.toml").write_text('tasks = ["spread:2"]\nheld-noise = 0.3')
+    assert resolve({}, config) == resolve({"tasks": "spread:2"})
+
+    study, table = tmp_path / "study.toml", '[[experiment]]\nname = "a"\ntasks = ["spread:2"]\n'
+    study.write_text(table)
+    plain = read_study(study)
+    study.write_text(f"{table}held_noise = 0")
+    assert read_study(study) == plain
+    study.write_text(f"{table}held_noise = [0, 0.3]")
+    with pytest.raises(InputError, match="held_noise"):
+        read_study(study)
 
 
 def test_a_first_config_means_what_it_meant():

@@ -20,8 +20,11 @@ from ma2rl.core.trees import stack
 from ma2rl.envs import make_env
 from ma2rl.envs.workers.simulators import Simulators
 from ma2rl.play.acting import Actor
+from ma2rl.play.base import Behaviour
 from ma2rl.play.hosted import HostedCollector, HostedSource
 from ma2rl.play.scripts import Random
+
+pytestmark = pytest.mark.long
 
 zoo = pytest.importorskip("zoo")
 
@@ -33,18 +36,16 @@ def collect_twice(run):
     """Eight steps of `Shift`, under the axes `seed time env`."""
     env = make_env("zoo:Shift", HERE)
     networks = stack(toys.Recurrent(2, 3, np.random.default_rng(seed)) for seed in range(SEEDS))
-    actor = Actor(networks, None, env.layout, sample=True)
+    behaviour = Behaviour(Actor(networks, None, env.layout, sample=True))
+    learn = LearnSettings(horizon=HORIZON, chunk=1, truncation="bootstrap")
     keys = [
-        np.stack([key_data(seed, Stream.ROLLOUT, update, count=ENVS) for seed in range(SEEDS)])
+        np.stack([key_data(seed, Stream.HOST, update, count=ENVS) for seed in range(SEEDS)])
         for update in range(2)
     ]
     with contextlib.closing(Simulators([env], SEEDS * ENVS, run)) as simulators:
-        collector = HostedCollector(simulators, 0, SEEDS, LearnSettings(horizon=HORIZON, chunk=1))
-        shapes = collector.trace(actor, None, keys[0])
-        collector.compile()
-        rollouts = [
-            collector(actor, None, each, np.zeros(each.shape[:2], bool))[1] for each in keys
-        ]
+        collector = HostedCollector(simulators, 0, SEEDS, learn)
+        shapes = collector.compile(behaviour, None, keys[0])
+        rollouts = [collector(behaviour, None, each)[1] for each in keys]
     for leaf, like in zip(jax.tree.leaves(rollouts[0]), jax.tree.leaves(shapes), strict=True):
         assert (leaf.shape, leaf.dtype) == (like.shape, like.dtype)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *rollouts)

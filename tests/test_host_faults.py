@@ -19,6 +19,8 @@ from ma2rl.envs.checker import trial
 from ma2rl.envs.workers.processes import isolated
 from ma2rl.envs.workers.simulators import Simulators
 
+pytestmark = pytest.mark.long
+
 zoo = pytest.importorskip("zoo")
 
 HERE = RunSettings(in_process=True)
@@ -84,16 +86,17 @@ def test_a_fault_in_training_ends_the_run_and_keeps_its_checkpoint(tmp_path):
 
 def test_a_slow_batch_is_no_stall_and_starts_no_jax():
     def plod(heartbeat):
-        from jax._src import xla_bridge
+        import jax
 
         simulators = Simulators([make_env("zoo:Pick", HERE)], 1, HERE)
         for _ in range(40):
             simulators.advance(0, np.zeros((1, 3), int), np.zeros(1, int))
             heartbeat()
             time.sleep(0.1)
-        return xla_bridge.backends_are_initialized()
+        jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once it has started.
+        return len(jax.devices("cpu"))
 
-    assert isolated("plod", plod, RunSettings(stall_seconds=3)) is False
+    assert isolated("plod", plod, RunSettings(stall_seconds=3)) == 3
 
 
 def test_no_worker_or_game_outlives_a_killed_parent(tmp_path):

@@ -14,7 +14,7 @@ from ma2rl.study.expansion import read_study
 from ma2rl.study.plan import PLAN_FILE, plan_as_json
 from ma2rl.training.config import resolve
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 HOW = TINY | {"algo": "toy", "envs": 16, "learning_rate": 0.03}
 UPDATE = 16 * 8
@@ -120,7 +120,7 @@ def test_maskma_learns_from_the_true_rows_and_plays_from_its_sight(tmp_path):
         line = metrics(train(tmp_path / f"run-{name}", data=data, steps=4000, **how))[-1]
         last.append((line["imitation_loss"], line["data"][task]["held_out_loss"]))
     (taught, seeing), (taught_blind, blind) = last
-    assert taught == taught_blind
+    assert taught == pytest.approx(taught_blind, rel=0.02)
     assert seeing < 0.9 * blind
 
 

@@ -13,6 +13,8 @@ import ma2rl
 from ma2rl.cli.tasks import Tasks
 from ma2rl.training.run_writer import RunWriter
 
+pytestmark = pytest.mark.long
+
 TOY = TINY | {"tasks": "toy:recall", "algo": "toy", "steps": 64}
 
 

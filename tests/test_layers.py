@@ -37,13 +37,11 @@ def test_a_part_imports_only_from_those_above_it_in_the_guide():
     assert not upwards
 
 
-def test_only_algorithms_and_displays_name_a_skill_a_vae_or_a_belief():
+def test_only_algorithms_and_displays_name_a_skill_or_a_vae():
     naming = {
         path.relative_to(PACKAGE).as_posix()
         for path in PACKAGE.rglob("*.py")
-        if re.search("skill|vae|belief", path.read_text(encoding="utf-8"), re.IGNORECASE)
+        if re.search("skill|vae", path.read_text(encoding="utf-8"), re.IGNORECASE)
         and layer_of(path) not in ("algorithms", "replay")
     }
-    # A field for display, advice to the user, and the measure of inference.
-    displays = {"core/network.py", "envs/checker/findings.py"}
-    assert naming == displays | {"training/inference.py", "cli/evaluate.py"}
+    assert naming == {"core/network.py"}  # It has a field for display.

@@ -23,12 +23,13 @@ from safetensors.numpy import load_file
 import ma2rl
 from ma2rl.backend.keys import Stream, key_data
 from ma2rl.core.settings import LearnSettings
-from ma2rl.objectives import groups
+from ma2rl.learners import groups
+from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.sgd import learning_rates
 from ma2rl.training import loop
 from ma2rl.training.config import resolve
-from ma2rl.training.trainer import learning_rates
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 # Five updates take each episode past its end, in the middle of a chunk.
 SHORT = {"tasks": "spread:2", "steps": 160, "seed": 3, **TINY}
@@ -79,7 +80,9 @@ def test_a_team_learns_to_remember_and_its_win_rate_reaches_one(tmp_path):
 
 def learned(folder, name):
     """A statistic of the run's only task."""
-    return load_file(folder / "checkpoint.safetensors")[f"learner.histories.0.normaliser.{name}"][0]
+    saved = load_file(folder / "checkpoint.safetensors")
+    (array,) = (array for path, array in saved.items() if path.endswith(f".{name}"))
+    return array[0]
 
 
 def test_an_endless_tasks_value_runs_on_through_cuts_and_a_death(tmp_path):
@@ -97,7 +100,7 @@ HOPEFUL |= {"truncation": "bootstrap", "initial_value": 1000}
 
 def test_the_first_value_targets_bootstrap_from_the_initial_value(tmp_path):
     train(tmp_path, **HOPEFUL)
-    target = learned(tmp_path, "mean") + learned(tmp_path, "reward_origin") / (1 - 0.5)
+    target = learned(tmp_path, "mean") + learned(tmp_path, "mean_reward") / (1 - 0.5)
     assert target == pytest.approx(2 + 0.5 * 1000, abs=0.01)
 
 
@@ -189,7 +192,7 @@ def test_fine_tuning_carries_both_networks_and_the_scaling(short_run, fine_tuned
 def test_fine_tuning_restarts_the_optimisers(fine_tuned):
     state = load_file(fine_tuned / "checkpoint.safetensors")
     counts = [int(array) for name, array in state.items() if name.endswith(".count")]
-    assert counts == [4 * TINY["minibatches"]] * 2
+    assert counts == [4 * TINY["minibatches"]] * 3  # The actor, the critic and the filter
 
 
 def test_ppo_ratios_are_one_across_episodes_chunks_and_padding(fine_tuned):
@@ -198,12 +201,14 @@ def test_ppo_ratios_are_one_across_episodes_chunks_and_padding(fine_tuned):
     assert max(abs(line["approximate_kl"]) for line in lines) < 1e-7
 
 
-def test_rates_fall_linearly_and_a_fine_tuned_actor_waits_for_its_critic():
-    settings = LearnSettings(learning_rate=0.1, final_rate=0.2, warmup_updates=4)
-    fresh, tuned = (
-        np.array([learning_rates(settings, made, 8, fine_tuning=flag) for made in range(8)])
-        for flag in (False, True)
-    )
-    assert_trees_close(fresh.T, np.tile(np.linspace(0.1, 0.03, 8), (2, 1)), 1e-9)
-    assert_trees_close(tuned[:, 0] / fresh[:, 0], np.array([0.25, 0.5, 0.75, 1, 1, 1, 1, 1]), 1e-9)
-    assert_trees_close(tuned[:, 1], fresh[:, 1])
+@pytest.mark.parametrize("steps_per_update", [100, 200])
+def test_rates_fall_with_the_steps_and_a_fine_tuned_actor_waits_for_its_critic(steps_per_update):
+    settings, steps = LearnSettings(learning_rate=0.1, final_rate=0.2), np.arange(0, 800, 200)
+
+    def rates(warmup):
+        counts = {"steps_per_update": steps_per_update, "total_steps": 800, "warmup_steps": warmup}
+        return learning_rates(UpdateConfig(settings, ma2rl.PPO(), {}, **counts), steps)
+
+    falling, rising = np.array([0.1, 0.08, 0.06, 0.04]), (steps + steps_per_update) / 400
+    assert_trees_close(rates(0), {"actor": falling, "critic": falling}, 1e-6)
+    assert_trees_close(rates(400), {"actor": falling * rising.clip(max=1), "critic": falling}, 1e-6)

@@ -24,6 +24,8 @@ from ma2rl.play.sources import open_source
 from ma2rl.store import Blueprint, Policy
 from ma2rl.training.opponents import Opener
 
+pytestmark = pytest.mark.long
+
 HERE = RunSettings(in_process=True)
 KNIGHTS = "pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env"
 WELL_KNOWN = {
@@ -61,7 +63,7 @@ def simulator_of(source):
 
 @pytest.mark.parametrize("task", WELL_KNOWN)
 def test_a_well_known_environment_trains_and_then_plays_in_its_own_loop(task, tmp_path):
-    out = train(tmp_path, tasks=task, steps=32, in_process=True, **TINY, **WELL_KNOWN[task])
+    out = train(tmp_path, tasks=task, steps=64, in_process=True, **TINY, **WELL_KNOWN[task])
     assert metrics(out)[-1]["actor_gradient_norm"] > 0
 
     env = own_copy(task)

@@ -1,6 +1,7 @@
 """The memory and cores that a run may count on, and what it says when they are too few."""
 
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,8 +12,8 @@ import numpy as np
 import proclimits
 import pytest
 from helpers import TINY, command, flags
-from proclimits import _cgroup
 
+import ma2rl
 from ma2rl.backend import runtime
 from ma2rl.core.errors import InputError
 from ma2rl.envs import make_env
@@ -25,57 +26,39 @@ GIB = 2**30
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
 
-@pytest.fixture
-def enter_cgroup(tmp_path, monkeypatch):
-    """Puts this process in a made-up control group, on a machine of 8 cores and 64 GiB."""
-
-    def enter(version, group, limited, memory, cores):
-        mount = tmp_path / "cgroup"
-        for level in group, limited:
-            (mount / level).mkdir(parents=True, exist_ok=True)
-            size, quota = (memory, cores and int(cores * 10**5)) if level == limited else (0, 0)
-            files = {"memory.stat": "inactive_file 0\ntotal_inactive_file 0"}
-            if version == 2:
-                files |= {"memory.max": size or "max", "memory.current": 0}
-                files |= {"cpu.max": f"{quota or 'max'} 100000"}
-            else:
-                files |= {"memory.limit_in_bytes": size or 2**63 - 4096, "memory.usage_in_bytes": 0}
-                files |= {"cpu.cfs_quota_us": quota or -1, "cpu.cfs_period_us": 100000}
-            for name, text in files.items():
-                (mount / level / name).write_text(f"{text}\n")
-
-        kind = "cgroup2 cgroup2 rw" if version == 2 else "cgroup cgroup rw,cpu,memory"
-        for name, text in {
-            "_PROC_SELF_CGROUP": f"0::/{group}" if version == 2 else f"4:cpu,memory:/{group}",
-            "_PROC_SELF_MOUNTINFO": f"36 27 0:32 / {mount} rw - {kind}",
-            "_PROC_MEMINFO": f"MemTotal: {64 * 2**20} kB",
-            "_SYS_CPU_ONLINE": "0-7",
-        }.items():
-            (tmp_path / name).write_text(f"{text}\n")
-            monkeypatch.setattr(_cgroup, name, tmp_path / name)
-        monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(6))
-        proclimits.clear_cache()
-
-    yield enter
-    proclimits.clear_cache()
-
-
 @linux_only
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("group", "limited", "memory", "cores", "expected"),
+    ("memory", "cores", "expected"),
     [
-        pytest.param("", "", 3 * GIB, 1.5, (3 * GIB, 2), id="container"),
-        pytest.param("slurm/job/step/task", "slurm/job", 5 * GIB, 4, (5 * GIB, 4), id="slurm"),
-        pytest.param("own", "other", GIB, 1, (64 * GIB, 6), id="another job's"),
-        pytest.param("job", "job", 99 * GIB, 7, (64 * GIB, 6), id="generous"),
+        pytest.param(3 * GIB, 1.5, (3 * GIB, 2), id="a container"),
+        pytest.param(None, None, (64 * GIB, 6), id="no limit"),
+        pytest.param(99 * GIB, 7, (64 * GIB, 6), id="generous"),
     ],
 )
-def test_a_control_group_limits_memory_and_cores(
-    enter_cgroup, version, group, limited, memory, cores, expected
-):
-    enter_cgroup(version, group, limited, memory, cores)
+def test_a_control_group_limits_memory_and_cores(monkeypatch, memory, cores, expected):
+    budget = memory and SimpleNamespace(limit=memory)
+    monkeypatch.setattr(proclimits, "get_memory_budget", lambda: budget)
+    monkeypatch.setattr(proclimits, "get_machine_memory_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(proclimits, "get_cpu_limit", lambda: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(6))
     assert (limits.available_memory(), runtime.usable_cores()) == expected
+
+
+def test_the_compiled_programs_say_what_a_run_needs_and_fewer_agents_need_less(
+    tmp_path, monkeypatch
+):
+    """Its rollouts would fit, so no bound that is known beforehand refuses it."""
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**21)
+    monkeypatch.setattr(limits, "GIB", 2**10)  # For more digits in the message
+
+    def needed(squad):
+        settings = TINY | {"envs": 16, "algo": "asn", "hidden": 256, "squad": squad}
+        with pytest.raises(InputError, match="needs about") as refusal:
+            ma2rl.train("spread:8", out=tmp_path / "run", **settings)
+        return float(re.search(r"about ([\d,.]+)", str(refusal.value))[1].replace(",", ""))
+
+    assert needed(squad=1) < 0.8 * needed(squad=0)
+    assert not (tmp_path / "run" / "config.toml").exists()
 
 
 @linux_only
@@ -83,7 +66,7 @@ def test_a_control_group_limits_memory_and_cores(
 def test_a_run_too_large_for_its_ulimit_is_refused(tmp_path, option):
     # Each thread takes address space, and a large machine would start many.
     script = f'ulimit {option} {3 * 2**20}; NPROC=1 OPENBLAS_NUM_THREADS=1 exec "$@"'
-    settings = flags(tasks="spread:3", envs=16384, horizon=64, steps=1, out=tmp_path / "run")
+    settings = flags(tasks="spread:3", envs=16384, horizon=256, steps=1, out=tmp_path / "run")
     words = ["sh", "-c", script, "sh", sys.executable, "-m", "ma2rl", "train", *settings]
     lean = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "MALLOC_ARENA_MAX": "1"}
     result = subprocess.run(words, capture_output=True, text=True, env=lean, check=False)
@@ -117,7 +100,7 @@ def test_other_errors_are_not_blamed_on_memory():
     [({"devices": 1}, 1), ({"devices": 2}, 2), ({}, 4), ({"devices": 64}, 4), ({"envs": 8191}, 1)],
 )
 def test_only_the_gpus_that_a_run_uses_count(monkeypatch, values, used):
-    settings = resolve({"tasks": ["spread:3"], "envs": 8192, "horizon": 640} | values, None)
+    settings = resolve({"tasks": ["spread:3"], "envs": 8192, "horizon": 1280} | values, None)
     job = Job.checked(settings, make_env, None)
     gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": GIB})
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu] * 5)  # The fifth gets no equal share.

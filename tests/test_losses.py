@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,21 +12,21 @@ from ma2rl import PPO, ActorCritic
 from ma2rl.algorithms import find_algorithm
 from ma2rl.backend.runtime import jit
 from ma2rl.core.settings import LearnSettings
+from ma2rl.core.trees import take
 from ma2rl.core.types import CLOCK_DIALS, Size
 from ma2rl.envs.tasks.smax import LAYOUT
-from ma2rl.objectives.base import Batch, Recipe
-from ma2rl.objectives.hindsight import hindsight
-from ma2rl.objectives.losses import minibatch_loss
-from ma2rl.objectives.ppo import clipped_surrogate
-from ma2rl.objectives.schedule import minibatch_order
-from ma2rl.objectives.update import to_chunks
-from ma2rl.objectives.with_critic import value_error
+from ma2rl.learners.base import Batch, Inputs, UpdateConfig
+from ma2rl.learners.filtering import filter_loss, next_sightings
+from ma2rl.learners.groups import Group
+from ma2rl.learners.ppo import clipped_surrogate, value_error
+from ma2rl.learners.sgd import chunks_of, minibatches
+from ma2rl.learners.unroll import unroll_filter
 from ma2rl.store import Blueprint
 
 KEY = jax.random.key(0)
 TIME, CHUNKS, SIZE = 4, 6, Size(agents=3, rows=5, targets=2)
 SETTINGS = PPO()
-RECIPE = Recipe(LearnSettings(), SETTINGS)
+CONFIG = UpdateConfig(LearnSettings(), SETTINGS, {})
 
 
 def random_batch(networks, layout, size, seed):
@@ -33,18 +34,18 @@ def random_batch(networks, layout, size, seed):
     rollout = toys.random_rollout(rng, networks.actor, layout, size, TIME, CHUNKS)
     memory = networks.critic.blank_memory(size.rows)
     advantage, value, target = rng.normal(size=(3, TIME, CHUNKS, 1)).astype(np.float32)
+    seen, done = rollout.observation, rollout.outcome.done
     return Batch(
-        observation=rollout.observation,
+        inputs=Inputs(seen, rng.random((TIME, CHUNKS, CLOCK_DIALS), np.float32), None),
         decision=rollout.decision,
         critic_memory=np.zeros((TIME, CHUNKS, size.agents, *memory.shape), np.float32),
-        clock=rng.random((TIME, CHUNKS, CLOCK_DIALS), np.float32),
-        done=rollout.outcome.done,
+        done=done,
         advantage=advantage,
         value=value,
         value_target=target,
         value_weight=np.ones_like(target),
-        weight=rollout.observation.alive / np.float32(size.agents),
-        hindsight=hindsight(rollout.observation.unmasked().known, rollout.outcome.done[..., None]),
+        weight=seen.alive / np.float32(size.agents),
+        next_sighting=next_sightings(seen.unmasked().known, done[..., None]),
     )
 
 
@@ -59,16 +60,18 @@ def test_the_surrogate_stops_rewarding_beyond_the_clip_and_never_stops_punishing
     [(1.0, 3.0, None, 2), (1.0, 3.0, 0.5, 3.125), (-1.0, 3.0, 0.5, 8), (0.0, 30.0, None, 250)],
 )
 def test_value_error_is_the_worse_of_two_huber_losses(value, target, clip, expected):
-    assert value_error(value, 0.0, target, clip) == pytest.approx(expected)
+    assert value_error(
+        value, SimpleNamespace(value=0.0, value_target=target), clip
+    ) == pytest.approx(expected)
 
 
 def test_the_loss_matches_numpy_for_linear_networks():
     rng, size = np.random.default_rng(0), Size(agents=3, rows=5)
     networks = ActorCritic(toys.Reactive(2, 2, rng), toys.Reactive(2, 1, rng))
     batch = random_batch(networks, toys.LAYOUT, size, seed=0)
-    loss, metrics = jit(lambda batch: minibatch_loss(networks, batch, KEY, RECIPE, None))(batch)
+    loss, metrics = jit(lambda batch: SETTINGS.loss(CONFIG, networks, batch, KEY))(batch)
 
-    own, alive = batch.observation.entities[..., 0, :], batch.observation.alive
+    own, alive = batch.inputs.observation.entities[..., 0, :], batch.inputs.observation.alive
     odds = special.softmax(networks.actor.head(own), axis=-1)
     taken = np.take_along_axis(odds, batch.decision.action[..., None], -1)[..., 0]
     ratio, advantage = taken / np.exp(batch.decision.log_probability), batch.advantage
@@ -93,49 +96,61 @@ def networks():
 @pytest.fixture(scope="module")
 def learn_from(networks):
     """A batch's loss, metrics and gradient."""
-    compiled = jit(
-        jax.value_and_grad(lambda *both: minibatch_loss(*both, KEY, RECIPE, None), has_aux=True)
-    )
+
+    def loss(networks, batch):
+        made, views = batch.decision, batch.inputs.masked
+        start = take(made.memory, 0)
+        beliefs = unroll_filter(networks.actor, views, start, batch.forget, made.action).posterior
+        batch = dataclasses.replace(batch, decision=dataclasses.replace(made, belief=beliefs))
+        policys, metrics = SETTINGS.loss(CONFIG, networks, batch, KEY)
+        filters, terms = filter_loss(CONFIG, networks.actor, batch)
+        return policys + filters, metrics | terms
+
+    compiled = jit(jax.value_and_grad(loss, has_aux=True))
     return lambda batch: jax.device_get(compiled(networks, batch))
 
 
 def test_garbage_from_the_dead_changes_no_loss_metric_or_gradient(networks, learn_from):
     batch, other = (random_batch(networks, LAYOUT, SIZE, seed) for seed in (0, 1))
-    alive = batch.observation.alive
+    alive = batch.inputs.observation.alive
 
     def spoil(leaf, garbage):
         kept = np.expand_dims(alive, tuple(range(alive.ndim, leaf.ndim)))
         return np.where(kept, leaf, 50 * garbage if leaf.dtype == np.float32 else garbage)
 
     seen, decision = jax.tree.map(
-        spoil, (batch.observation, batch.decision), (other.observation, other.decision)
+        spoil,
+        (batch.inputs.observation, batch.decision),
+        (other.inputs.observation, other.decision),
     )
     seen.entities[~alive] = np.nan
     seen = dataclasses.replace(seen, alive=alive)
-    spoilt = dataclasses.replace(batch, observation=seen, decision=decision)
+    spoilt = dataclasses.replace(
+        batch, inputs=dataclasses.replace(batch.inputs, observation=seen), decision=decision
+    )
     assert not alive.all()
     assert_trees_close(learn_from(spoilt), learn_from(batch))
 
 
 def test_garbage_in_padding_rows_changes_no_loss_metric_or_gradient(networks, learn_from):
     batch = random_batch(networks, LAYOUT, SIZE, seed=0)
-    batch.observation.present[..., -1] = False
+    batch.inputs.observation.present[..., -1] = False
     clean = learn_from(batch)
-    batch.observation.entities[..., -1, :] = np.nan
-    batch.observation.visible[..., -1] = True
+    batch.inputs.observation.entities[..., -1, :] = np.nan
+    batch.inputs.observation.visible[..., -1] = True
     assert_trees_close(learn_from(batch), clean)
 
 
 @pytest.mark.parametrize("mask", ["alive", "visible", "present", "action_mask"])
 def test_an_empty_mask_gives_finite_losses_and_gradients(networks, learn_from, mask):
     batch = random_batch(networks, LAYOUT, SIZE, seed=0)
-    getattr(batch.observation, mask)[:] = False
+    getattr(batch.inputs.observation, mask)[:] = False
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learn_from(batch)))
 
 
 def test_chunks_are_consecutive_steps_of_one_env_and_cover_the_rollout():
     steps = np.stack(np.indices((12, 5, 2)), axis=-1)  # Each holds its own time, env and task.
-    chunks = to_chunks(steps, 3)
+    chunks = np.asarray(chunks_of(jax.device_put(steps), np.arange(15), per_env=3))
     assert chunks.shape == (4, 15, 2, 3)
     assert (np.diff(chunks, axis=0) == [1, 0, 0]).all()
     assert (chunks[..., 2] == [0, 1]).all()
@@ -144,7 +159,10 @@ def test_chunks_are_consecutive_steps_of_one_env_and_cover_the_rollout():
 
 def test_each_chunk_is_used_once_an_epoch_in_a_new_order():
     settings = LearnSettings(envs=5, horizon=12, chunk=4, epochs=2, minibatches=3)
-    order = np.asarray(minibatch_order(KEY, 15, settings))
+    config = UpdateConfig(settings, SETTINGS, {}, groups=(Group((0,), SIZE),))
+    alive = np.ones((12, 5, 1, SIZE.agents), bool)
+    batch = SimpleNamespace(done=alive[..., 0], inputs=SimpleNamespace(alive=alive))
+    order = np.asarray(minibatches(config, [batch], KEY, epochs=2).chunks)[:, 0]
     first, second = order.reshape(2, 15).tolist()
     assert order.shape == (6, 5)
     assert sorted(first) == sorted(second) == list(range(15))

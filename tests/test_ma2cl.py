@@ -7,7 +7,7 @@ from helpers import assert_trees_close
 from scipy.special import logsumexp
 from skirmish import blueprint, shaken
 
-from ma2rl.algorithms.ma2cl import ContrastivePPO, info_nce
+from ma2rl.algorithms.ma2cl import info_nce, next_target
 
 
 def test_info_nce_agrees_with_a_plain_loop():
@@ -33,5 +33,4 @@ def test_the_target_starts_as_the_encoder_and_follows_it_step_by_step():
     expected = networks.actor.target
     for _ in range(5):
         expected = jax.tree.map(lambda a, b: 0.9 * a + 0.1 * b, expected, encoder(networks.actor))
-    followed = ContrastivePPO(target_rate=0.1).after_update(networks, gradient_steps=5)
-    assert_trees_close(followed.actor.target, expected, 1e-5)
+    assert_trees_close(next_target(networks.actor, 0.1, gradient_steps=5), expected, 1e-5)

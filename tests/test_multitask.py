@@ -1,18 +1,16 @@
+import learning
 import numpy as np
 import pytest
 import toys
 from helpers import TINY, assert_trees_close, command, flags, metrics, train
+from skirmish import quick_jit
 
-from ma2rl.backend.keys import Stream, key_data
-from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
 from ma2rl.core.settings import LearnSettings
-from ma2rl.core.trees import take
 from ma2rl.core.types import Size
-from ma2rl.objectives import groups
-from ma2rl.objectives.base import Recipe
-from ma2rl.objectives.groups import group_tasks
-from ma2rl.objectives.ppo import PPO
-from ma2rl.objectives.update import initial_carry, initial_learner, update
+from ma2rl.learners import groups
+from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.groups import group_tasks
+from ma2rl.learners.ppo import PPO
 
 pytestmark = pytest.mark.usefixtures("with_toys")
 
@@ -50,21 +48,15 @@ def gradients(rollouts, sizes):
     settings = LearnSettings(
         envs=4, horizon=6, chunk=3, minibatches=1, epochs=1, max_gradient_norm=1e6
     )
-    found, recipe = group_tasks(sizes), Recipe(settings, PPO(), None, {}, None)
-
-    def run(rollouts, keys):
-        learner = initial_learner(NETWORKS, None, found, settings)
-        carries = [initial_carry(recipe, NETWORKS, group, 4) for group in found]
-        return update(found, recipe, learner, carries, rollouts, np.zeros(2), keys)[0].optimisers
-
-    program = Placement(devices=1, seeds=1).program(run, (BY_TIME_AND_ENV, BY_ENV), SHARED)
-    states = program(*take((rollouts, key_data(0, Stream.UPDATE, count=4)), None))
-    return 10 * np.concatenate([adam.mu[0] for _, adam in states])
+    config = UpdateConfig(settings, PPO(), {}, groups=group_tasks(sizes))
+    state, _ = quick_jit(lambda rollouts: learning.update(config, NETWORKS, rollouts))(rollouts)
+    return 10 * np.concatenate([adam.mu for adam in state.optimisers.values()])
 
 
 def test_tasks_weigh_the_same_whatever_their_size_reward_or_group(monkeypatch):
     rng, sizes = np.random.default_rng(0), [Size(2, 3), Size(9, 10), Size(3, 4)]
     rollouts = [toys.random_rollout(rng, NETWORKS.actor, toys.LAYOUT, size, 6, 4) for size in sizes]
+    rollouts = [learning.as_collected(each, chunk=3) for each in rollouts]
     rollouts[1].outcome.reward[:] *= 1000
     alone = [gradients([rollout], [size]) for rollout, size in zip(rollouts, sizes, strict=True)]
 

@@ -11,7 +11,7 @@ import ma2rl
 from ma2rl.backend import slices
 from ma2rl.training.config import resolve
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 # One minibatch: devices shuffle their own chunks, so only the whole batch is the same on both.
 WHOLE = TINY | {"algo": "toy", "tasks": "spread:2", "steps": 160, "minibatches": 1}
@@ -38,8 +38,8 @@ def test_two_devices_play_the_same_episodes_and_average_their_gradients(alone, t
     assert_trees_close(learning_curves(tmp_path), learning_curves(alone), 1e-4)
 
 
-def test_a_minibatch_taken_in_slices_gives_the_same_update(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "SLICE_ROWS", 64)  # Two of the eight chunks
+def test_a_minibatch_taken_in_slices_gives_the_same_update(alone, tmp_path, retrace):
+    retrace(slices, "SLICE_ROWS", 64)  # Two of the eight chunks
     train(tmp_path, seed=7, **WHOLE)
     assert_trees_close(checkpoint(tmp_path), checkpoint(alone), 1e-4)
     assert_trees_close(learning_curves(tmp_path), learning_curves(alone), 1e-4)

@@ -16,7 +16,7 @@ import ma2rl
 from ma2rl.training import play_mode
 from ma2rl.training.play_mode import sampling_is_better
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 SETTINGS = TINY | {"algo": "toy", "agent_ids": False, "steps": 32 * 100, "progress": False}
 TASK = "test_play_mode:Doorway"

@@ -22,6 +22,8 @@ import ma2rl
 from ma2rl import algorithms
 from ma2rl.export.lowering import lower
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "plugin"
 EXAMPLE_CODE = (EXAMPLE / "ma2rl_pooled" / "__init__.py").read_text(encoding="utf-8")

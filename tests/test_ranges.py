@@ -10,12 +10,12 @@ from helpers import TINY, assert_trees_close
 
 import ma2rl
 from ma2rl.backend.keys import as_key
-from ma2rl.backend.placement import ENV_AXIS
 from ma2rl.backend.runtime import jit
 from ma2rl.core.trees import take
 from ma2rl.envs import includes, make_env
 from ma2rl.envs.tasks.smax import rules
-from ma2rl.objectives.levelling import Levels, starting_sizes
+from ma2rl.learners.groups import Group
+from ma2rl.learners.levelling import Levels, starting_sizes
 
 KEYS = as_key(np.random.default_rng(0).integers(2**32, size=(400, 2), dtype=np.uint32))
 
@@ -201,18 +201,15 @@ def test_a_size_within_a_range_is_not_zero_shot(whole, task, included):
 def levelled(rewards, sizes, durations=1.0, ranged=(True,), rollouts=1):
     """Under the axes `time env`, for one task and one learner."""
 
-    def run(rewards, sizes, durations):
-        levels = jax.tree.map(jnp.asarray, Levels.fresh(list(ranged), 9))
-        for _ in range(rollouts):
-            levels, result = levels.levelled(sizes, rewards, durations, jnp.ones_like(rewards), 0.9)
-        return result[..., 0, 0]
-
     rewards, durations = (
         np.broadcast_to(x, sizes.shape)[..., None, None] for x in (rewards, durations)
     )
-    return jax.vmap(run, axis_name=ENV_AXIS)(
-        rewards[None], sizes[None, ..., None], durations[None]
-    )[0]
+    group = Group((0,), ma2rl.Size(1, 9), ranged=(0,) * any(ranged))
+    present, first = np.arange(9) < sizes[..., None, None, None], np.ones((*sizes.shape, 1), bool)
+    levels = jax.tree.map(jnp.asarray, Levels.initial(group, sizes.shape[1]))
+    for _ in range(rollouts):
+        levels, result = levels.levelled(present, first, rewards, durations, rewards**0, 0.9)
+    return result[..., 0, 0]
 
 
 def test_each_size_of_a_range_gets_its_own_origin_and_scale():

@@ -30,6 +30,8 @@ from ma2rl.replay.recording import record
 from ma2rl.store import Blueprint, Policy
 from ma2rl.training.scoring import make_matches
 
+pytestmark = pytest.mark.long
+
 SIGHT, SEED = 0.8, 3
 TASK = f"spread:3,sight={SIGHT}"
 WAREHOUSE = f"{Path(__file__).parents[1] / 'examples' / 'warehouse.py'}:make"

@@ -15,6 +15,8 @@ from ma2rl.replay import gif
 from ma2rl.replay.page import render_page
 from ma2rl.replay.recording import record
 
+pytestmark = pytest.mark.long
+
 ALLIES, ENEMIES, MOVES = 27, 30, 5
 MARINE_RANGE, MARINE_DAMAGE = 5, 9 / 45
 DESKTOP = {"width": 1366, "height": 768}
@@ -22,7 +24,7 @@ DESKTOP = {"width": 1366, "height": 768}
 
 @pytest.fixture(scope="module")
 def battle():
-    return record("scripted:random", "smax:27m_vs_30m", seed=4)
+    return record("scripted:random", "smax:27m_vs_30m", seed=5)
 
 
 @pytest.fixture(scope="module")

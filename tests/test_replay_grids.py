@@ -13,6 +13,8 @@ from ma2rl.replay.gif import SIDE, render_gif
 from ma2rl.replay.page import render_page
 from ma2rl.replay.recording import record
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("jumanji")
 
 

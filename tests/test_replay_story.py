@@ -19,6 +19,8 @@ from ma2rl.replay.identities import find_agents
 from ma2rl.replay.page import render_page
 from ma2rl.replay.recording import record
 
+pytestmark = pytest.mark.long
+
 FOLDER = Path(__file__).resolve().parent
 AMBUSH = f"{FOLDER / 'ambush.py'}:Ambush"
 

@@ -8,6 +8,8 @@ from browser import open_page
 from helpers import command
 from reports import write_sweep
 
+pytestmark = pytest.mark.long
+
 STUDY = f"""
 seeds = [0, 1]
 [[experiment]]

@@ -1,33 +1,38 @@
 import dataclasses
+import functools
 
 import jax
+import learning
 import numpy as np
 import pytest
 import toys
 from helpers import assert_trees_close
 
 from ma2rl import PPO, ActorCritic
+from ma2rl.core.settings import LearnSettings
 from ma2rl.core.trees import take
 from ma2rl.core.types import CLOCK_DIALS, Outcome, Size
-from ma2rl.objectives.base import Seen
-from ma2rl.objectives.returns import estimate_values, generalised_advantages, tally_episodes
+from ma2rl.learners.advantages import evaluate
+from ma2rl.learners.base import Batch, Experience, Inputs, UpdateConfig
+from ma2rl.learners.returns import generalised_advantages
+from ma2rl.training.rollout import episode_statistics
 
 # All different, so that no two axes can be mixed up unseen.
 TIME, ENVS, SIZE = 11, 4, Size(agents=3, rows=5)
-
-DIALS = tuple(np.zeros((2, TIME, ENVS, CLOCK_DIALS), np.float32))
+CONFIG = UpdateConfig(LearnSettings(), PPO(), {})
 
 advantages = jax.jit(generalised_advantages)
 
 
-@jax.jit
-def team_values(critic, memory, rollout):
-    def value_of(observation, dials, memory):
-        seen = Seen.of(observation, None, dials)
-        return PPO().values(ActorCritic(None, critic), seen, memory, by_agent=False)
-
-    end, (memories, values, successors) = estimate_values(value_of, memory, rollout, DIALS)
-    return end, (memories, values[..., 0], successors[..., 0])
+@functools.partial(jax.jit, static_argnames="kept")
+def team_values(critic, memory, rollout, kept=TIME):
+    """The critic's memories, and the values of steps and of the `kept` last successors."""
+    clock = np.zeros((TIME, ENVS, CLOCK_DIALS), np.float32)
+    batch = Batch(Inputs(rollout.observation, clock, None), None, rollout.outcome.done, *[None] * 3)
+    successor = take(Inputs(rollout.successor, clock, None), slice(-kept, None))
+    value = functools.partial(PPO().value, CONFIG, ActorCritic(None, critic))
+    memories, *values = evaluate(value, memory, Experience(batch, successor, *[None] * 3))
+    return memories, *(each[..., 0] for each in values)
 
 
 @pytest.fixture
@@ -66,19 +71,14 @@ def critic(rng):
 
 @pytest.fixture
 def rollout(rng, critic):
-    """As `collect` makes them: within an episode, a step's successor is the next step."""
-    rollout = toys.random_rollout(rng, critic, toys.LAYOUT, SIZE, TIME, ENVS)
-    going_on = ~rollout.outcome.done[:-1]
-    for successor, seen in zip(
-        jax.tree.leaves(rollout.successor), jax.tree.leaves(rollout.observation), strict=True
-    ):
-        successor[:-1][going_on] = seen[1:][going_on]
-    return rollout
+    return learning.as_collected(toys.random_rollout(rng, critic, toys.LAYOUT, SIZE, TIME, ENVS))
 
 
-def test_values_match_a_loop_over_living_agents(rng, critic, rollout):
+@pytest.mark.parametrize("kept", [1, TIME])
+def test_values_match_a_loop_over_living_agents(rng, critic, rollout, kept):
     start = rng.normal(size=(ENVS, SIZE.agents, 6)).astype(np.float32)
-    end, (memories, values, successors) = jax.device_get(team_values(critic, start, rollout))
+    memories, values, successors = jax.device_get(team_values(critic, start, rollout, kept))
+    ended = rollout.outcome.terminated if kept == TIME else rollout.outcome.done
     one_agent = jax.jit(lambda view, memory: critic(view, memory, None))
     views = jax.device_get((rollout.observation.unmasked(), rollout.successor.unmasked()))
 
@@ -95,17 +95,17 @@ def test_values_match_a_loop_over_living_agents(rng, critic, rollout):
             view, next_view = take(views, now)
             value, memory = team_value(view, rollout.observation.alive[now], memory)
             assert values[now] == value
-            if not rollout.outcome.terminated[now]:
+            if not ended[now]:
                 value, _ = team_value(next_view, rollout.successor.alive[now], memory)
                 assert successors[now] == value
             memory = memory * ~rollout.outcome.done[now]
-        assert_trees_close(end[env], memory, 1e-5)
+        assert_trees_close(memories[-1, env], memory, 1e-5)
 
 
 def test_changing_one_env_changes_no_other_envs_advantages(rng, critic, rollout):
     def estimate(rollout):
         memory = np.zeros((ENVS, SIZE.agents, 6), np.float32)
-        _, (_, values, successors) = team_values(critic, memory, rollout)
+        _, values, successors = team_values(critic, memory, rollout)
         return np.asarray(advantages(rollout.outcome, values, successors, 0.9, 0.7))
 
     other = toys.random_rollout(rng, critic, toys.LAYOUT, SIZE, TIME, ENVS)
@@ -114,7 +114,7 @@ def test_changing_one_env_changes_no_other_envs_advantages(rng, critic, rollout)
     assert moved.any(0).tolist() == [False, True, False, False]
 
 
-def test_tally_matches_a_loop_over_episodes_that_span_rollouts(rng):
+def test_statistics_match_a_loop_over_episodes_that_span_rollouts(rng):
     earned, running = np.zeros(ENVS, np.float32), np.zeros(ENVS)
     for _ in range(12):
         outcome = toys.random_outcome(rng, 3, ENVS)
@@ -127,6 +127,6 @@ def test_tally_matches_a_loop_over_episodes_that_span_rollouts(rng):
                 expected["wins"][env] += outcome.won[time, env]
                 running[env] = 0
 
-        earned, tally = jax.jit(tally_episodes)(earned, outcome)
-        assert_trees_close(dataclasses.asdict(tally), expected, 1e-5)
+        earned, totals = jax.jit(episode_statistics)(earned, outcome)
+        assert_trees_close(dataclasses.asdict(totals), expected, 1e-5)
         assert_trees_close(earned, running, 1e-5)

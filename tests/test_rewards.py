@@ -3,8 +3,10 @@
 import dataclasses
 import json
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import learning
 import numpy as np
 import pytest
 import toys
@@ -13,16 +15,12 @@ from scipy import special
 from skirmish import quick_jit, shaken
 
 import ma2rl
-from ma2rl.backend.placement import ENV_AXIS
 from ma2rl.core.settings import LearnSettings
-from ma2rl.core.trees import merge_axes, take
+from ma2rl.core.trees import merge_axes
+from ma2rl.learners.advantages import ValueNormaliser
+from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.groups import Group
 from ma2rl.nn.actions import epsilon_greedy
-from ma2rl.objectives.base import Recipe
-from ma2rl.objectives.groups import Group, stack_group
-from ma2rl.objectives.losses import minibatch_loss
-from ma2rl.objectives.normaliser import Normaliser
-from ma2rl.objectives.review import History, review
-from ma2rl.objectives.update import initial_carry, make_batch
 
 gym = pytest.importorskip("gymnasium.spaces")
 pytestmark = pytest.mark.usefixtures("with_toys")
@@ -149,40 +147,31 @@ def random_rollout(size):
     """Agents die and join at random, and sometimes the first action is illegal."""
     rng = np.random.default_rng(size.agents)
     rollout = toys.random_rollout(rng, NETWORKS.actor, toys.LAYOUT, size, TIME, ENVS)
-    going_on = ~rollout.outcome.done[:-1]
     for seen in (rollout.observation, rollout.successor):
         seen.action_mask[..., 0] = rng.random(seen.alive.shape) < 0.6
-    for successor, seen in zip(
-        jax.tree.leaves(rollout.successor), jax.tree.leaves(rollout.observation), strict=True
-    ):
-        successor[:-1][going_on] = seen[1:][going_on]
+    rollout = learning.as_collected(rollout)
     rewards = np.float32(rng.normal(size=(TIME, ENVS, size.agents)))
     return dataclasses.replace(
         rollout, outcome=dataclasses.replace(rollout.outcome, reward=rewards)
     )
 
 
-def learned_from(rollouts, objective, **settings):
-    """The estimates and the batch, under the axes `time env task`, and the loss's metrics."""
-    recipe = Recipe(
-        LearnSettings(gamma=GAMMA, gae_lambda=LAMBDA, centre_rewards=False, **settings), objective
-    )
+def learned_from(rollouts, learner, **settings):
+    """The batch, under the axes `time env task`, and the loss's metrics."""
+    settings |= {"gamma": GAMMA, "gae_lambda": LAMBDA, "horizon": TIME, "chunk": 1}
+    settings = LearnSettings(centre_rewards=False, **settings)
+    config = UpdateConfig(settings, learner, {}, groups=(GROUP,))
     # With so much weight, this rollout leaves the normaliser as it is.
-    normaliser = Normaliser(*(np.full(2, x, np.float32) for x in (0, MEAN, DEVIATION**2, 1e9)))
+    normaliser = ValueNormaliser(*(np.full(2, x, np.float32) for x in (MEAN, DEVIATION**2, 1e9)))
+    state = learner.init(config, NETWORKS, ENVS)
+    state = eqx.tree_at(lambda each: each.advantages[0].normaliser, state, normaliser)
 
     def learn(rollouts):
-        rollout = stack_group(GROUP, rollouts, NETWORKS.actor, recipe.settings.reward)
-        history, carry = (
-            History(normaliser, np.zeros(2), np.zeros(2)),
-            initial_carry(recipe, NETWORKS, GROUP, ENVS),
-        )
-        _, _, estimates, _ = review(recipe, NETWORKS, None, history, carry, rollout)
-        batch = make_batch(rollout, estimates, chunk=1)
-        _, losses = minibatch_loss(NETWORKS, merge_axes(batch, 1), jax.random.key(0), recipe, None)
-        return estimates, batch, losses
+        _, experience = learning.experience_of(config, NETWORKS, rollouts)
+        _, (batch,) = learning.with_advantages(config, state, experience)
+        return batch, learner.loss(config, NETWORKS, merge_axes(batch, 1), jax.random.key(0))[1]
 
-    on_one_device = jax.vmap(learn, in_axes=None, axis_size=1, axis_name=ENV_AXIS)
-    return take(quick_jit(on_one_device)(rollouts), 0)
+    return quick_jit(learn)(rollouts)
 
 
 def scores(network, seen):
@@ -216,9 +205,7 @@ def lambda_returns(rewards, successor_values, ended, cut):
 @pytest.mark.parametrize("truncation", ["end", "bootstrap"])
 def test_with_its_own_reward_each_agent_has_its_own_value_and_advantage(truncation):
     rollouts = list(map(random_rollout, SIZES))
-    estimates, batch, losses = learned_from(
-        rollouts, ma2rl.PPO(), reward="own", truncation=truncation
-    )
+    batch, losses = learned_from(rollouts, ma2rl.PPO(), reward="own", truncation=truncation)
     errors = []
     for task, rollout in enumerate(rollouts):
         outcome, alive = rollout.outcome, rollout.observation.alive
@@ -232,8 +219,7 @@ def test_with_its_own_reward_each_agent_has_its_own_value_and_advantage(truncati
         advantages = returns - values[alive]
 
         real = np.s_[:, :, task, : alive.shape[-1]]
-        assert_trees_close(estimates.advantage[real][alive], advantages, 1e-4)
-        assert_trees_close(estimates.target[real][alive], (returns - MEAN) / DEVIATION, 1e-4)
+        assert_trees_close(batch.value_target[real][alive], (returns - MEAN) / DEVIATION, 1e-4)
         standardised = (advantages - advantages.mean()) / advantages.std()
         assert_trees_close(batch.advantage[real][alive], standardised, 1e-4)
         errors.append(np.square(advantages / DEVIATION).mean() / 2)
@@ -244,9 +230,7 @@ def test_with_its_own_reward_each_agent_has_its_own_value_and_advantage(truncati
 @pytest.mark.parametrize("reward", ["sum", "own"])
 def test_q_lambda_pulls_the_taken_actions_value_to_pengs_target(reward):
     rollouts = list(map(random_rollout, SIZES))
-    estimates, _, losses = learned_from(
-        rollouts, ma2rl.QLambda(), reward=reward, truncation="bootstrap"
-    )
+    batch, losses = learned_from(rollouts, ma2rl.QLambda(), reward=reward, truncation="bootstrap")
 
     def joint(utilities, seen):
         bias = scores(NETWORKS.critic, seen)[..., 0]
@@ -266,7 +250,7 @@ def test_q_lambda_pulls_the_taken_actions_value_to_pengs_target(reward):
         best = np.where(later.action_mask, scores(NETWORKS.actor, later), -np.inf).max(-1)
         following = MEAN + DEVIATION * joint(best, later)
         targets = (lambda_returns(rewards, following, ended, outcome.truncated) - MEAN) / DEVIATION
-        got = estimates.target[:, :, task, : counted.shape[-1]]
+        got = batch.value_target[:, :, task, : counted.shape[-1]]
         assert_trees_close(got[counted], targets[counted], 1e-4)
 
         actions = rollout.decision.action[..., None]

@@ -30,7 +30,7 @@ from ma2rl.training.folder import RunFolder
 from ma2rl.training.lock import locked
 from ma2rl.training.trainer import Trainer
 
-pytestmark = pytest.mark.usefixtures("with_toys")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("with_toys")]
 
 TOY = TINY | {"algo": "toy", "tasks": ["toy:recall"], "steps": 6 * 32}
 NEWEST, PREVIOUS = "checkpoint.safetensors", "checkpoint-previous.safetensors"
@@ -163,11 +163,11 @@ def poison(monkeypatch, update):
     """Make the weights that leave an update NaN, while its losses stay finite."""
     advance = Trainer.advance
 
-    def poisoned(self, state, updates, total, **more):
-        state, *news = advance(self, state, updates, total, **more)
-        if updates + 1 == update:
+    def poisoned(self, state, count):
+        state, news = advance(self, state, count)
+        if state.updates == update:
             state = jax.tree.map(lambda x: x * np.nan if x.dtype == np.float32 else x, state)
-        return state, *news
+        return state, news
 
     monkeypatch.setattr(Trainer, "advance", poisoned)
 

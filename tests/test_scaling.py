@@ -1,5 +1,7 @@
 """Rows in any units come out alike."""
 
+import functools
+
 import checkup_tasks
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,8 @@ from skirmish import quick_jit, shaken
 import ma2rl
 from ma2rl.algorithms import find_algorithm
 from ma2rl.core.types import Geometry, Layout, Observation, Size, View
+from ma2rl.learners import normalisation
 from ma2rl.nn import Scaling
-from ma2rl.objectives.calibration import calibrated, known_rows
 from ma2rl.store import Blueprint, Policy
 
 PLACED = Layout(
@@ -29,6 +31,20 @@ def rng():
 
 def table(*columns):
     return np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)
+
+
+@functools.cache
+def fitting(layout):
+    return quick_jit(lambda scaling, *rest: normalisation.fitted(scaling, layout, *rest))
+
+
+def calibrated(scaling, layout, own, others, settled=False):
+    """Samples have one length, so that a layout compiles once."""
+    own, others = (
+        np.pad(rows.T, [(0, 0), (0, 600 - len(rows))], constant_values=np.nan)
+        for rows in (own, others)
+    )
+    return fitting(layout)(scaling, own, others, settled)
 
 
 def fitted(*tables, layout=None, counted=()):
@@ -149,7 +165,7 @@ def test_a_fixed_position_far_from_the_origin_leaves_the_other_axis_its_scale(rn
 
 
 class Late(checkup_tasks.Follow):
-    """Two columns wake only in steps that no scheduled calibration reads."""
+    """Two columns wake for only four steps of a long episode."""
 
     limit = 64 * 3
 
@@ -195,7 +211,16 @@ def test_padding_the_dead_and_the_unknown_are_left_out_of_the_statistics():
         np.tile(flags, (1, 1, 2, 1)) for flags in (np.arange(6) < 2, np.arange(6) != 4)
     )
     seen = Observation(entities, visible, present, None, None, np.array([[[True, False]]]))
-    assert [each.tolist() for each in known_rows([seen])] == [[[1]], [[0], [4]]]
+    layout, blank = Layout("any", ("a",)), Scaling.uniform(1, gain=0)
+    found = quick_jit(lambda seen: normalisation.refitted(blank, layout, [seen], 0.0))(seen)
+    assert_trees_close(found, calibrated(blank, layout, table([1]), table([0, 4])), 1e-6)
+
+
+def test_a_sample_of_many_rows_holds_a_value_that_only_one_has(rng):
+    for place in rng.integers(5000, size=5):
+        rows = table(np.arange(5000) == place, 7)
+        sample = quick_jit(normalisation.sampled)(rows, np.ones(5000, bool))
+        assert [set(column[~np.isnan(column)]) for column in sample] == [{0, 1}, {7}]
 
 
 def placed_rows(own, others):

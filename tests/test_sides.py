@@ -14,6 +14,8 @@ from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.checker.opposition import Ending, Verdict, opposition, rivals, suspicion
 from ma2rl.training.config import default_folder
 
+pytestmark = pytest.mark.long
+
 FILE = Path(duel.__file__)
 TASK, BOT = f"{FILE}:Duel", f"{FILE}:by_the_clock"
 QUICK = {"envs": 16, "horizon": 8, "chunk": 4, "minibatches": 2, "devices": 1, "in_process": True}

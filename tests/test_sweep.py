@@ -21,6 +21,8 @@ from ma2rl.study.plan import read_plan
 from ma2rl.study.sweep import Schedule
 from ma2rl.study.worker import Failure, Order, carry_out
 
+pytestmark = pytest.mark.long
+
 SHARED = tomli_w.dumps(TINY | {"algo": "mappo", "steps": 64, "eval_episodes": 2, "eval_count": 1})
 TUNED = '[[experiment]]\nname = "tuned"\ninit_from = "source"\ntasks = ["spread:2"]\n'
 SOURCE = '[[experiment]]\nname = "source"\ntasks = ["spread:2"]\n'

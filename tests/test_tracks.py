@@ -14,8 +14,8 @@ from test_beliefs import LAYOUT, ROWS, table
 
 from ma2rl.algorithms import find_algorithm
 from ma2rl.algorithms.tracks import CERTAIN
-from ma2rl.core.types import Geometry, Hindsight, Size, View
-from ma2rl.objectives.hindsight import hindsight
+from ma2rl.core.types import Geometry, NextSighting, Size, View
+from ma2rl.learners.filtering import next_sightings
 from ma2rl.store import Blueprint
 
 STEPS, FEATURES = 16, len(LAYOUT.features)
@@ -52,17 +52,15 @@ def actor_with(layout=LAYOUT, *, inertia, absence=0.0):
 def play(actor, truth, visible, actions, present=None):
     """Each step's output and losses."""
     present = np.ones((STEPS, ROWS), bool) if present is None else present
-    later = Hindsight(np.zeros((STEPS, ROWS)), present)
+    later = NextSighting(np.zeros((STEPS, ROWS)), present)
     noise = actor.blank_noise(ROWS)
 
     def step(memory, inputs):
         *shown, action, later = inputs
-        whole = View(*shown, np.zeros(0, int), hindsight=later)
+        whole = View(*shown, np.zeros(0, int), next_sighting=later)
         view = replace(whole, entities=whole.entities * whole.visible[:, None])
-        percept = actor.perceive(view, noise)
-        recalled, memory = actor.remember(percept, memory, noise)
-        output = actor.decide(view, percept, recalled, noise)
-        losses = actor.losses(view, whole, recalled, None)
+        losses = actor.filter_losses(actor.filter(view, memory)[0].prior, whole)
+        output, memory = actor(view, memory, noise)
         return actor.after_action(memory, action), (output, losses)
 
     inputs = truth, visible & present, present, actions, later
@@ -116,7 +114,7 @@ def test_the_loss_of_existence_is_least_at_the_true_chances():
     rng, count = np.random.default_rng(0), 40_000
     known = (rng.random((6, count)) < 0.2) & (rng.random(count) < 0.7)
     known[0] = False
-    later = jax.tree.map(lambda each: each[0], quick_jit(hindsight)(known, np.zeros(6, bool)))
+    later = jax.tree.map(lambda each: each[0], quick_jit(next_sightings)(known, np.zeros(6, bool)))
     tracker = actor_with(inertia=0).tracker
 
     def loss(exists, sighted):
@@ -142,10 +140,10 @@ def test_unknown_rows_add_nothing_to_the_loss_and_sightings_still_do(world):
     np.testing.assert_array_equal(losses["inference"] > 0, visible[:, 1:].any(-1))
 
 
-def test_hindsight_looks_ahead_to_the_end_of_the_record_and_no_further():
+def test_the_next_sighting_looks_ahead_to_the_end_of_the_record_and_no_further():
     rng = np.random.default_rng(0)
     known, last = rng.random((30, 4)) < 0.2, rng.random(30) < 0.15
-    wait, found = quick_jit(hindsight)(known, last)
+    wait, found = quick_jit(next_sightings)(known, last)
     for step, row in np.ndindex(known.shape):
         end = step + np.argmax([*last[step:-1], True])
         ahead = known[step : end + 1, row]

@@ -1,5 +1,6 @@
 """Tasks with known answers, and an algorithm small enough to compile in a moment."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -84,6 +85,17 @@ class Lottery(Toy):
         return outcome(1, terminated=lucky, truncated=~lucky & (state.time == 20), won=lucky)
 
 
+class Hopeless(Toy):
+    """Its first two rewards vary and cancel, and it is never won."""
+
+    has_wins = True
+
+    def outcome(self, state, actions):
+        last = state.time == 3
+        ending = outcome(jnp.where(last, actions.mean(), 2 * state.time - 3), terminated=last)
+        return dataclasses.replace(ending, info={"return": ending.reward})
+
+
 class Stuck(Wage):
     """Breaks the contract: nothing is legal."""
 
@@ -91,7 +103,7 @@ class Stuck(Wage):
         return self.showing(0.0, legal=(False, False))
 
 
-TOYS = {"wage": Wage, "recall": Recall, "lottery": Lottery, "stuck": Stuck}
+TOYS = {"wage": Wage, "recall": Recall, "lottery": Lottery, "stuck": Stuck, "hopeless": Hopeless}
 FAMILY = Family("toy", lambda name, agents=2: TOYS[name](agents), examples={})
 
 

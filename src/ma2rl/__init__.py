@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ma2rl.envs import Env
     from ma2rl.envs.adapters.entity_wrapper import EntityWrapper, Rows
     from ma2rl.envs.adapters.team import Team
-    from ma2rl.objectives.ppo import PPO
-    from ma2rl.objectives.q_lambda import QLambda
+    from ma2rl.learners.ppo import PPO
+    from ma2rl.learners.q_lambda import QLambda
     from ma2rl.play.evaluate import Score
     from ma2rl.store import Policy
 
@@ -75,8 +75,8 @@ _MODULES = {
     "envs": ("Env",),
     "envs.adapters.entity_wrapper": ("EntityWrapper", "Rows"),
     "envs.adapters.team": ("Team",),
-    "objectives.ppo": ("PPO",),
-    "objectives.q_lambda": ("QLambda",),
+    "learners.ppo": ("PPO",),
+    "learners.q_lambda": ("QLambda",),
     "play.evaluate": ("Score",),
     "store": ("Policy",),
 }

@@ -7,7 +7,6 @@ import importlib
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
-from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.user_code import blaming, find_source, import_source
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "ma2rl.algorithms"
 # Each name's module, which lists it in `ALGORITHMS`.
 BUILT_IN = {
-    **dict.fromkeys(("ma2rl", "ma2rl-no-de", "ma2rl-no-re", "ma2rl-no-mae"), "ma2rl"),
+    **dict.fromkeys(("ma2rl", "ma2rl-no-de", "ma2rl-no-re", "ma2rl-no-mae"), "variants"),
     **{name: name for name in ("dt2gs", "updet", "asn", "mappo", "ma2cl", "maskma")},
     "pqn-vdn": "pqn",
 }
@@ -54,7 +53,6 @@ def known_algorithm(name: str) -> "Algorithm | None":
         module = importlib.import_module(f"{__name__}.{BUILT_IN[name]}")
         return next(each for each in module.ALGORITHMS if each.name == name)
     if name not in _introduced and name in (installed := _installed()).names:
-        own_code.set_alone(False)
         with blaming(f"The installed algorithm {name}", "to import", InputError):
             found = _introduce(installed[name].load(), f"The entry point {name}")
         if found.name != name:

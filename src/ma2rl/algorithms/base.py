@@ -1,4 +1,4 @@
-"""An algorithm: its networks, its objective, and a frozen dataclass of its own settings."""
+"""An algorithm: its networks, its learner, and a frozen dataclass of its own settings."""
 
 import dataclasses
 import re
@@ -13,11 +13,10 @@ from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.fields import Field, fields_of, instance
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.settings import FIELDS, LearnSettings
-from ma2rl.core.spaces import Space
 from ma2rl.core.types import Layout, Size
+from ma2rl.learners.base import Learner, UpdateConfig
+from ma2rl.learners.ppo import PPO
 from ma2rl.nn import Rng
-from ma2rl.objectives.base import Objective, Recipe
-from ma2rl.objectives.ppo import PPO
 
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -49,7 +48,7 @@ class Algorithm:
     settings: type[Any] = LayerSettings
     """A frozen dataclass. Each field becomes a flag, a config key and a study key. It needs a
     default, and one of the types `int`, `float`, `bool`, `str` and `Literal`."""
-    objective: type[Objective] = PPO
+    objective: type[Learner] = PPO
     """`PPO` or `QLambda`."""
     loss_weights: Callable[[Any], Mapping[str, float]] = _equal_weights
     """Of the networks' further losses, by name. One that is left out weighs 1."""
@@ -62,7 +61,7 @@ class Algorithm:
         for name in ("build", "loss_weights", "loss_steps"):
             if not callable(given := getattr(self, name)):
                 raise InputError(f"{self.name}'s {name} must be a function, not {given!r}.")
-        if not (isinstance(self.objective, type) and issubclass(self.objective, Objective)):
+        if not (isinstance(self.objective, type) and issubclass(self.objective, Learner)):
             raise InputError(
                 f"{self.name}'s objective must be a class, such as ma2rl.PPO or ma2rl.QLambda, "
                 f"not {self.objective!r}."
@@ -88,10 +87,10 @@ class Algorithm:
         return fields_of(self.settings) | fields_of(self.objective)
 
 
-def recipe_of(
-    algorithm: Algorithm, learn: LearnSettings, own: Mapping[str, Any], space: Space | None
-) -> Recipe:
-    """`own` holds the settings of the algorithm and of its objective."""
-    model, objective = instance(algorithm.settings, own), instance(algorithm.objective, own)
-    weights, steps = algorithm.loss_weights(model), algorithm.loss_steps(model)
-    return Recipe(learn, objective, space, weights, steps)
+def update_config(
+    algorithm: Algorithm, learn: LearnSettings, own: Mapping[str, Any], **more: Any
+) -> UpdateConfig:
+    """`own` holds the settings of the algorithm and of its learner."""
+    model, learner = instance(algorithm.settings, own), instance(algorithm.objective, own)
+    weights, steps = dict(algorithm.loss_weights(model)), algorithm.loss_steps(model)
+    return UpdateConfig(learn, learner, weights, steps, **more)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ma2rl.algorithms.settings import NoMAESettings
+from ma2rl.algorithms.settings import TrackSettings
 from ma2rl.algorithms.tables import as_offset, is_own, widened, with_distances
 from ma2rl.core.types import Layout, View
 from ma2rl.nn import Linear, Rng
@@ -41,7 +41,7 @@ class Beliefs(eqx.Module):
     layout: Layout = eqx.field(static=True)
     state_width: int = eqx.field(static=True)
 
-    def __init__(self, layout: Layout, settings: NoMAESettings, rng: Rng) -> None:
+    def __init__(self, layout: Layout, settings: TrackSettings, rng: Rng) -> None:
         self.layout, self.state_width = layout, settings.memory
         self.trust = Linear(len(layout.features) + 1, 1, rng=rng, gain=0.01)
         self.guess_tag, self.doubt_tag = (parameter(np.zeros(settings.width)) for _ in range(2))

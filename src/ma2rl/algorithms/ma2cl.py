@@ -4,7 +4,8 @@ One agent's view and action are swapped for those of the step before. From the w
 encodings a transformer must then pick that agent's true encoding out of the batch.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import equinox as eqx
 import jax
@@ -21,10 +22,11 @@ from ma2rl.core.network import ActorCritic
 from ma2rl.core.spaces import code_length
 from ma2rl.core.trees import over
 from ma2rl.core.types import Layout, Size, View
+from ma2rl.learners.base import Batch, Experience, Metrics, UpdateConfig
+from ma2rl.learners.ppo import PPO, OnPolicyState
+from ma2rl.learners.settings import ContrastSettings
+from ma2rl.learners.sgd import Loss
 from ma2rl.nn import MLP, Linear, Rng, legal_log_softmax, masked_mean
-from ma2rl.objectives.base import Batch, Loss, Recipe, Seen
-from ma2rl.objectives.ppo import PPO
-from ma2rl.objectives.settings import ContrastSettings
 
 Tokens = Float[Array, "time chunk agent width"]
 
@@ -51,7 +53,7 @@ class MA2CL(MAPPO):
 
     def contrast(self, views: View, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
         """InfoNCE. Every other step of a living agent in `batch` is a negative."""
-        alive = batch.observation.alive
+        alive = batch.inputs.alive
         steps, chunks, agents = alive[1:].shape
         chosen = jax.random.randint(key, (steps, chunks), 0, agents)
         masked = chosen[..., None] == np.arange(agents)
@@ -94,6 +96,11 @@ def info_nce(
     return -masked_mean(chances[np.arange(len(answers)), answers], asked)
 
 
+def next_target(actor: MA2CL, rate: float, gradient_steps: int) -> optax.Params:
+    """As if it had followed the encoder at each of so many steps."""
+    return optax.incremental_update(_online(actor), actor.target, 1 - (1 - rate) ** gradient_steps)
+
+
 def _online(actor: MA2CL) -> tuple:
     return actor.input_norm, actor.layers, actor.projector
 
@@ -106,25 +113,32 @@ def _sinusoids(count: int, width: int) -> Float[np.ndarray, "count width"]:
 @dataclass(frozen=True)
 class ContrastivePPO(ContrastSettings, PPO):
     @property
-    def by_squads(self) -> bool:
+    def subsamples_agents(self) -> bool:
         return False
 
-    def loss(
-        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe, key: PRNGKeyArray
-    ) -> Loss:
-        total, metrics, recalled = super().loss(networks, seen, batch, recipe, key)
-        assert isinstance(networks.actor, MA2CL)
-        if len(batch.done) > 1:  # A chunk of one step has no step before.
-            metrics["contrast_loss"] = networks.actor.contrast(seen.views, batch, key)
-            total += self.contrast_weight * metrics["contrast_loss"]
-        return Loss(total, metrics, recalled)
-
-    def after_update(self, networks: ActorCritic, gradient_steps: int) -> ActorCritic:
-        actor = networks.actor
+    def update(
+        self,
+        config: UpdateConfig,
+        state: OnPolicyState,
+        experience: Sequence[Experience],
+        steps: Float[Array, ""],
+        key: PRNGKeyArray,
+    ) -> tuple[OnPolicyState, Metrics]:
+        state, metrics = super().update(config, state, experience, steps, key)
+        actor, settings = state.networks.actor, config.settings
         assert isinstance(actor, MA2CL)
-        rate = 1 - (1 - self.target_rate) ** gradient_steps
-        target = optax.incremental_update(_online(actor), actor.target, rate)
-        return replace(networks, actor=eqx.tree_at(lambda each: each.target, actor, target))
+        target = next_target(actor, self.target_rate, settings.epochs * settings.minibatches)
+        return eqx.tree_at(lambda each: each.networks.actor.target, state, target), metrics
+
+    def loss(
+        self, config: UpdateConfig, networks: ActorCritic, batch: Batch, key: PRNGKeyArray
+    ) -> Loss:
+        loss, metrics = super().loss(config, networks, batch, key)
+        assert isinstance(networks.actor, MA2CL)
+        if len(batch.done) > 1 and not batch.offline:  # A chunk of one step has no step before.
+            metrics["contrast_loss"] = networks.actor.contrast(batch.inputs.masked, batch, key)
+            loss += self.contrast_weight * metrics["contrast_loss"]
+        return loss, metrics
 
 
 def build(layout: Layout, size: Size, settings: RecurrentSettings, rng: Rng) -> ActorCritic:

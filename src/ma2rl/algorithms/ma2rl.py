@@ -1,242 +1,231 @@
-"""MA2RL (arXiv 2502.17046), as its paper designs it, and its ablations.
+"""MA2RL's default actor: infer the hidden entities, choose a skill, and attend to all entities.
 
-By default they act through `tracking.py` instead.
+Equations are those of the paper (arXiv 2502.17046). It draws every hidden entity from one Gaussian
+(eq. 2 to 6), which cannot say which entity is where. Here each has a track of its own, kept by the
+filter in `tracks.py`. `ma2rl_paper.py` has the network as published.
 """
 
-import functools
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
-from ma2rl.algorithms.action_decoders import CompactDecoder, PublishedDecoder
-from ma2rl.algorithms.base import Algorithm
-from ma2rl.algorithms.beliefs import Beliefs, Sightings
-from ma2rl.algorithms.critics import shared_critic
-from ma2rl.algorithms.flat import FlatActor
-from ma2rl.algorithms.parts import Noise, RowEmbedding, RowVAE, vae_steps, vae_weights
-from ma2rl.algorithms.settings import (
-    MA2RLSettings,
-    NoDecoderSettings,
-    NoMAESettings,
-    NoReuseSettings,
-    VAESettings,
-    uses_tracks,
+from ma2rl.algorithms.parts import (
+    ACTION_GAIN,
+    FurtherRound,
+    HiddenLayer,
+    RowEmbedding,
+    further_rounds,
+    log_counts,
+    own_action_gain,
 )
-from ma2rl.algorithms.tracking import TrackerLoss, TrackingActor
-from ma2rl.core.network import ActorCritic, Losses, Memory, Network, Output
-from ma2rl.core.types import Layout, Size, View
-from ma2rl.nn import GRU, MLP, Gaussian, Linear, Rng, gumbel_softmax, masked_mean
+from ma2rl.algorithms.settings import SkillSettings
+from ma2rl.algorithms.tables import Row, has_position, is_own
+from ma2rl.algorithms.tracks import Beliefs, Tracker, Tracks, doubt_of, existence_of
+from ma2rl.core.network import Belief, BeliefNetwork, Choice, Losses, Output
+from ma2rl.core.types import Layout, View
+from ma2rl.nn import GRU, Linear, Rng, attend, gumbel_softmax
+from ma2rl.nn.attention import of_rows
 
-# Which decoder fills hidden rows: the observation VAE's (eq. 8), one of their own, or none.
-Filling = Literal["reused", "separate", "none"]
+# Which loss trains the tracker. The ablations have the policy's, or no tracker at all.
+TrackerLoss = Literal["inference", "policy", None]
 
-# The order of a step's normal draws. Those for hidden rows come last, since their number varies.
-OBSERVED_DRAW, INTEGRATED_DRAW, FIRST_ROW_DRAW = range(3)
+
+class Memory(NamedTuple):
+    state: Float[Array, " memory"]
+    """The GRU's."""
+    own: Row
+    """The agent's own row, at the last step."""
+    action: Float[Array, " action"]
+    """The last, one-hot. It is empty where the agent is told its position."""
+    tracks: Tracks | None
 
 
 class Percept(NamedTuple):
-    rows: Float[Array, "row width"]
-    observed: Gaussian
-    gru_input: Float[Array, " gates"]
-    sightings: Sightings | None
+    view: View
+    own: Float[Array, " width"]
+    gru_input: Float[Array, " input"]
 
 
 class Recalled(NamedTuple):
-    state: Float[Array, " memory"]
-    sightings: Sightings | None
-
-
-class MA2RL(Network):
-    embed: RowEmbedding | eqx.nn.Identity
-    encoder: MLP
-    decoder: MLP | None
-    gru: GRU
-    masked_head: Linear
-    skill_head: Linear
-    separate_decoder: MLP | None
+    past: Float[Array, " past"]
+    """The GRU's state, and the last action."""
     beliefs: Beliefs | None
-    action_decoder: CompactDecoder | PublishedDecoder
-    state_vae: RowVAE | None
-    filling: Filling = eqx.field(static=True)
-    settings: NoMAESettings = eqx.field(static=True)
+    """Only where the policy's loss trains the tracker."""
+
+
+class ActionDecoder(eqx.Module):
+    """Eq. 9 to 12. Only the own row and the skill are queries, so the cost is linear in rows."""
+
+    own_query: Linear
+    skill_query: Linear
+    hidden: HiddenLayer
+    further_rounds: tuple[FurtherRound, ...]
+    own_logits: Linear
+    target_query: Linear | None
+    counted: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, layout: Layout, settings: SkillSettings, rng: Rng, *, past: int = 0) -> None:
+        width, heads, hidden = settings.width, settings.heads, settings.hidden
+        self.counted = layout.columns(layout.counted)
+        gain = settings.hidden_gain
+        self.own_query = Linear(width, heads * width, rng=rng, gain=gain)
+        self.skill_query = Linear(settings.skills, width, rng=rng, gain=gain)
+        inputs = (heads + 2) * width + len(self.counted) + past
+        self.hidden = HiddenLayer(inputs, settings, rng)
+        self.further_rounds = further_rounds(settings, rng)
+        self.own_logits = Linear(hidden, layout.own_scores, rng=rng, gain=own_action_gain(settings))
+        self.target_query = (
+            Linear(hidden, width, rng=rng, gain=ACTION_GAIN) if layout.targeted else None
+        )
+
+    def __call__(
+        self,
+        view: View,
+        own: Float[Array, " width"],
+        rows: Float[Array, "row width"],
+        mask: Bool[Array, " row"],
+        skill: Float[Array, " skill"],
+        past: Float[Array, " past"] | None = None,
+        log_prior: Float[Array, " row"] | None = None,
+    ) -> tuple[Float[Array, " action"], Float[Array, " row"]]:
+        """The logits, and the attention on each row."""
+        # Eq. 9 for the own row, and eq. 10 and 11 as one more head.
+        queries = jnp.concatenate([self.own_query(own), self.skill_query(skill)])
+        pooled, weights = attend(queries.reshape(-1, len(own)), rows, mask, log_prior)
+        # Eq. 12, with a hidden layer. A dot product lets the skill choose among targets.
+        summary = [own, pooled.ravel(), log_counts(view, self.counted)]
+        hidden = self.hidden(jnp.concatenate(summary if past is None else [*summary, past]))
+        for further_round in self.further_rounds:
+            hidden = further_round(hidden, rows, mask, log_prior)
+        logits = self.own_logits(hidden)
+        if self.target_query is not None:
+            row_logits = rows @ self.target_query(hidden)
+            logits = jnp.concatenate([logits, of_rows(row_logits, view.target_rows)])
+        return logits, weights.mean(0)
+
+
+class MA2RL(BeliefNetwork):
+    embed: RowEmbedding
+    tracker: Tracker | None
+    embed_cues: Linear | None
+    """None in the ablations that attend to the visible rows alone."""
+    gru_query: Linear | None
+    gru: GRU
+    skill_head: Linear
+    action_decoder: ActionDecoder
+    tracker_loss: TrackerLoss = eqx.field(static=True)
+    actions: int = eqx.field(static=True)
 
     def __init__(
         self,
         layout: Layout,
-        settings: NoMAESettings,
+        settings: SkillSettings,
         rng: Rng,
         *,
-        filling: Filling,
-        autoencoding: bool,
+        tracker_loss: TrackerLoss = "inference",
+        fills: bool = True,
     ) -> None:
-        self.filling, self.settings = filling, settings
-        features, latent = len(layout.features), settings.latent
-        compact = settings.layers == "compact"
-        inner = [settings.width] if compact else [settings.hidden] * 2
-        mlp = functools.partial(MLP, rng=rng, gain=settings.hidden_gain, normalise=not compact)
-
-        if compact:
-            # The encoder's hidden layer is the embedding that the action decoder reads too.
-            self.embed = RowEmbedding(features, settings.width, rng=rng)
-            self.encoder = mlp([settings.width, 2 * latent])
-            self.action_decoder = CompactDecoder(layout, settings, rng)
-        else:
-            self.embed = eqx.nn.Identity()
-            self.encoder = mlp([features, *inner, 2 * latent])
-            self.action_decoder = PublishedDecoder(layout, settings, rng)
-        self.gru = GRU(latent, settings.memory, rng=rng)
-        self.masked_head = Linear(settings.memory, 2 * latent, rng=rng, gain=settings.hidden_gain)
-        self.skill_head = Linear(latent, settings.skills, rng=rng, gain=settings.hidden_gain)
-
-        decoder_sizes = [latent, *inner, features]
-        self.decoder = mlp(decoder_sizes) if autoencoding else None
-        self.state_vae = (
-            RowVAE(mlp([features, *inner, 2 * latent]), mlp(decoder_sizes))
-            if autoencoding
-            else None
-        )
-        self.separate_decoder = mlp(decoder_sizes) if filling == "separate" else None
-        believing = isinstance(settings, NoReuseSettings) and settings.beliefs and compact
-        self.beliefs = Beliefs(layout, settings, rng) if believing else None
+        features, width, memory = len(layout.features), settings.width, settings.memory
+        # With offsets and no position, only its last action tells an agent how it has moved.
+        reckons = layout.geometry and not has_position(layout) and not layout.action_space
+        self.tracker_loss, self.actions = tracker_loss, layout.own_scores if reckons else 0
+        past = memory + self.actions
+        self.embed = RowEmbedding(features, width, rng=rng)
+        self.tracker = Tracker(layout, self.actions, width, rng) if tracker_loss else None
+        self.embed_cues = Linear(features + 4, width, rng=rng, gain=0.5) if fills else None
+        # A GRU that reads other rows carries over worse to other sizes, so only one that must does.
+        self.gru_query = None if fills else Linear(width, width, rng=rng)
+        self.gru = GRU(width * (1 if fills else 2) + self.actions, memory, rng=rng)
+        inputs = past + features * bool(tracker_loss)
+        self.skill_head = Linear(inputs, settings.skills, rng=rng, gain=settings.hidden_gain)
+        self.action_decoder = ActionDecoder(layout, settings, rng, past=past)
 
     def blank_memory(self, rows: int) -> Memory:
-        if self.beliefs is not None:
-            return jnp.zeros((rows, self.beliefs.columns))
-        return jnp.zeros(self.gru.width)
+        features = len(self.embed.layer.weight)
+        tracks = None if self.tracker is None else Tracks.blank(rows, features)
+        state, own, action = map(jnp.zeros, (self.gru.width, features, self.actions))
+        return Memory(state, own, action, tracks)
 
-    def blank_noise(self, rows: int) -> Noise:
-        # Decoded rows differ by their noise alone, so the compact layers decode one for them all.
-        row_draws = 1 if self.settings.layers == "compact" else rows
-        return Noise.zeros(
-            draws=FIRST_ROW_DRAW + row_draws,
-            latent=self.settings.latent,
-            skills=self.settings.skills,
-        )
+    def blank_noise(self, rows: int) -> Choice:
+        return Choice.among(len(self.skill_head.bias))
 
-    def perceive(self, view: View, noise: Noise) -> Percept:
-        rows = self.embed(view.entities)
-        observed = Gaussian.from_output(self.encoder(rows)).product(view.visible)  # Eq. 2 and 3
-        sample = observed.sample(noise.normal[OBSERVED_DRAW])
-        sightings = None if self.beliefs is None else self.beliefs.sighted(view)
-        return Percept(rows, observed, self.gru.project(sample), sightings)
+    @property
+    def filter_weights(self) -> Tracker | None:
+        return self.tracker if self.tracker_loss == "inference" else None
 
-    def remember(self, percept: Percept, memory: Memory, noise: Noise) -> tuple[Recalled, Memory]:
-        if self.beliefs is None or percept.sightings is None:
-            state = self.gru.step(percept.gru_input, memory)  # Eq. 4
-            return Recalled(state, None), state
-        state, sightings = self.beliefs.unpack(memory)
-        state = self.gru.step(percept.gru_input, state)
-        sightings = self.beliefs.updated(sightings, percept.sightings)
-        return Recalled(state, sightings), self.beliefs.pack(state, sightings)
+    def filter(self, view: View, memory: Memory) -> tuple[Belief, Memory]:
+        if self.filter_weights is None:
+            return Belief(None, None), memory
+        return self._tracked(view, memory)
 
-    def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Noise) -> Output:
-        masked = Gaussian.from_output(self.masked_head(recalled.state))  # Eq. 4
-        integrated = percept.observed.times(masked)  # Eq. 5
-        skill_logits = self.skill_head(integrated.sample(noise.normal[INTEGRATED_DRAW]))
-        skill = gumbel_softmax(skill_logits, noise.skill)  # Eq. 7
+    def filter_losses(self, prior: Tracks, truth: View) -> Losses:
+        assert self.tracker is not None
+        return self.tracker.losses(prior, truth)
 
-        rows, mask, inferred = percept.rows, view.visible, None
-        decoder = {"reused": self.decoder, "separate": self.separate_decoder}.get(self.filling)
-        if decoder is not None:  # Eq. 8
-            decoded = decoder(masked.sample(noise.normal[FIRST_ROW_DRAW:]))
-            inferred, filler = self._fill(view, recalled, decoded)
-            rows, mask = jnp.where(view.visible[:, None], rows, filler), view.present
-
+    def perceive(self, view: View, noise: Choice) -> Percept:
         own = self.embed(view.entities[0])
-        logits, attention = self.action_decoder(view, own, rows, mask, skill)  # Eq. 9 to 12
-        identified = self.beliefs is not None
-        return Output(logits, skill, attention, inferred, identified, noise.having_chosen(skill))
+        if self.gru_query is None:
+            return Percept(view, own, own)
+        others = view.visible & ~is_own(view.visible.shape[0])
+        (company,), _ = attend(self.gru_query(own)[None], self.embed(view.entities), others)
+        return Percept(view, own, jnp.concatenate([own, company]))
 
-    def _fill(
-        self, view: View, recalled: Recalled, decoded: Float[Array, "draw feature"]
-    ) -> tuple[Float[Array, "row feature"], Float[Array, "row width"]]:
-        """A guess at every row, and the same as the action decoder reads it."""
-        if self.beliefs is None or recalled.sightings is None:
-            return decoded, self.embed(decoded)
-        guess = self.beliefs.guess(recalled.sightings, view, decoded)
-        if self.filling == "reused":  # A guess answers to the truth, and not to the policy's loss.
-            guess = jax.lax.stop_gradient(guess)
-        return guess.rows, self.embed(guess.rows) + self.beliefs.tags(guess)
+    def remember(self, percept: Percept, memory: Memory, noise: Choice) -> tuple[Recalled, Memory]:
+        beliefs = None
+        if self.tracker_loss == "policy":
+            (_, beliefs), memory = self._tracked(percept.view, memory)
+        gru_input = self.gru.project(jnp.concatenate([percept.gru_input, memory.action]))
+        state = self.gru.step(gru_input, memory.state)
+        recalled = Recalled(jnp.concatenate([state, memory.action]), beliefs)
+        return recalled, memory._replace(state=state, action=jnp.zeros_like(memory.action))
 
-    def statistics(self, noise: Noise) -> dict[str, Array]:
-        return {"skill_use": noise.skill.chosen}
+    def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Choice) -> Output:
+        past, beliefs = recalled.past, recalled.beliefs if view.belief is None else view.belief
+        summary = past if beliefs is None else jnp.concatenate([past, _hidden_mean(beliefs, view)])
+        skill = gumbel_softmax(self.skill_head(summary), noise)  # Eq. 7
+        replayed = Choice(noise.gumbel, skill)
 
-    def losses(self, view: View, truth: View, recalled: Recalled, key: PRNGKeyArray) -> Losses:
-        if self.decoder is None or self.state_vae is None:
-            return {}
-        normal = jax.random.normal(key, (2, 1 + len(view.entities), self.settings.latent))
-        normal = jax.lax.optimization_barrier(normal)  # Or XLA draws it anew for each use.
-        (integrated_draw, states_draw), row_draws = normal[:, 0], normal[:, 1:]
-        observation_vae = RowVAE(self.encoder, self.decoder)
-        seen = observation_vae.encode(self.embed(view.entities))
-        actual = self.state_vae.encode(truth.entities)
-
-        masked = Gaussian.from_output(self.masked_head(recalled.state))
-        integrated = seen.product(view.visible).times(masked).sample(integrated_draw)
-        # Were both sides to learn from eq. 6, a constant would satisfy it.
-        states = jax.lax.stop_gradient(actual.product(truth.present).sample(states_draw))
-        losses = {
-            "observation_vae": observation_vae.error(  # Eq. 2
-                seen.sample(row_draws[0]), view.entities, view.visible
-            ),
-            "state_vae": self.state_vae.error(  # Eq. 2
-                actual.sample(row_draws[1]), truth.entities, truth.present
-            ),
-            "kl": masked_mean(seen.kl_from_unit(), view.visible)
-            + masked_mean(actual.kl_from_unit(), truth.present),
-            "reconstruction": jnp.square(states - integrated).sum(),  # Eq. 6
-        }
-        if self.beliefs is not None and recalled.sightings is not None and self.filling == "reused":
-            guess = self.beliefs.guess(recalled.sightings, view, self.decoder(masked.mean[None]))
-            errors = jnp.square(guess.rows - truth.entities).sum(-1)
-            losses["inference"] = masked_mean(errors, truth.known & ~view.visible)
-        return losses
-
-
-def _loss_weights(settings: NoDecoderSettings) -> dict[str, float]:
-    weights = vae_weights(settings) | {"reconstruction": settings.reconstruction_weight}
-    # An ablation has no such setting.
-    inference = getattr(settings, "inference_weight", MA2RLSettings.inference_weight)
-    return weights | dict.fromkeys(("inference", "doubt", "existence"), inference)
-
-
-def _loss_steps(settings: NoDecoderSettings) -> int | None:
-    return None if uses_tracks(vars(settings)) else vae_steps(settings)
-
-
-def _variant(
-    name: str, filling: Filling, tracker_loss: TrackerLoss, own_settings: type[NoMAESettings]
-) -> Algorithm:
-    autoencoding = issubclass(own_settings, VAESettings)
-
-    def build(layout: Layout, size: Size, settings: NoMAESettings, rng: Rng) -> ActorCritic:
-        critic = shared_critic(layout, settings, rng)
-        actor: Network
-        if layout.flat:
-            actor = FlatActor(layout, settings, rng)
-        elif not uses_tracks(vars(settings)):
-            actor = MA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
-        elif isinstance(settings, NoReuseSettings) and not settings.beliefs:
-            actor = TrackingActor(layout, settings, rng, tracker_loss=None, fills=False)
-        else:
-            actor = TrackingActor(
-                layout, settings, rng, tracker_loss=tracker_loss, fills=filling != "none"
+        if beliefs is None or self.embed_cues is None:
+            rows = self.embed(view.entities)
+            logits, attention = self.action_decoder(
+                view, percept.own, rows, view.visible, skill, past
             )
-        return ActorCritic(actor, critic)
+            return Output(logits, skill, attention, noise=replayed)
 
-    if not autoencoding:
-        return Algorithm(name, build, settings=own_settings)
-    return Algorithm(
-        name, build, settings=own_settings, loss_weights=_loss_weights, loss_steps=_loss_steps
-    )
+        # Eq. 8: a hidden row is read as a visible one is, with cues that tell the two apart.
+        embed, cues, existence = self.embed.layer, self.embed_cues, existence_of(beliefs)
+        weight = jnp.concatenate([embed.weight, cues.weight])
+        rows = jax.nn.relu(beliefs @ weight + (embed.bias + cues.bias))
+        logits, attention = self.action_decoder(
+            view, percept.own, rows, view.present, skill, past, jnp.log(existence)
+        )
+        inferred = beliefs[:, : len(embed.weight)]
+        output = Output(logits, skill, attention, inferred, identified=True, noise=replayed)
+        if self.tracker_loss != "inference":  # Nothing has given these their meaning.
+            return output
+        return replace(output, doubt=doubt_of(beliefs), existence=existence)
+
+    def after_action(self, memory: Memory, action: Array) -> Memory:
+        if not self.actions:
+            return memory
+        return memory._replace(action=(jnp.arange(self.actions) == action).astype(float))
+
+    def statistics(self, noise: Choice) -> dict[str, Array]:
+        return {"skill_use": noise.chosen}
+
+    def _tracked(self, view: View, memory: Memory) -> tuple[Belief, Memory]:
+        assert self.tracker is not None and memory.tracks is not None
+        predicted = self.tracker.predicted(memory.tracks, view, memory.own, memory.action)
+        tracks = memory.tracks.corrected(predicted, view)
+        memory = memory._replace(own=view.entities[0], tracks=tracks.of_others())
+        return Belief(predicted, tracks.beliefs), memory
 
 
-ALGORITHMS = (
-    _variant("ma2rl", "reused", "inference", MA2RLSettings),
-    _variant("ma2rl-no-de", "none", "inference", NoDecoderSettings),
-    _variant("ma2rl-no-re", "separate", "policy", NoReuseSettings),
-    _variant("ma2rl-no-mae", "none", None, NoMAESettings),
-)
+def _hidden_mean(beliefs: Beliefs, view: View) -> Row:
+    """In place of eq. 4's Gaussian: the typical hidden entity, of those believed to exist."""
+    weights = jnp.where(view.present & ~view.visible, existence_of(beliefs), 0.0)
+    return (weights @ beliefs)[: view.entities.shape[-1]] / jnp.maximum(weights.sum(), 1)

@@ -18,12 +18,12 @@ from ma2rl.algorithms.settings import MaskMASettings
 from ma2rl.algorithms.tables import is_own
 from ma2rl.algorithms.transformer import Block, beside, row_embedding, token_width
 from ma2rl.core.network import ActorCritic, Network, Output
-from ma2rl.core.types import Layout, Size, View
+from ma2rl.core.types import Layout, Observation, Size, View
+from ma2rl.learners.base import Batch, UpdateConfig
+from ma2rl.learners.ppo import PPO
 from ma2rl.nn import Linear, Rng
+from ma2rl.nn.actions import Distribution
 from ma2rl.nn.layers import parameter
-from ma2rl.objectives.base import Batch, Loss, Objective, Recipe, Seen
-from ma2rl.objectives.imitation import Imitation
-from ma2rl.objectives.ppo import PPO
 
 Window = Float[Array, "row step feature+1"]
 """Each row at each of the last steps, the newest first, and whether it may be attended to."""
@@ -81,27 +81,24 @@ class MaskMA(Network):
 
 
 @dataclass(frozen=True)
-class MaskedImitation(Imitation):
-    """It reads the true rows. In place of its sight, a random share of them is masked."""
-
-    def loss(
-        self, networks: ActorCritic, seen: Seen, batch: Batch, recipe: Recipe, key: PRNGKeyArray
-    ) -> Loss:
-        truth, (share_key, row_key) = seen.truth, jax.random.split(key)
-        share = jax.random.uniform(share_key, (*truth.visible.shape[1:-1], 1))
-        kept = jax.random.uniform(row_key, truth.visible.shape) >= share
-        own = is_own(kept.shape[-1])
-        views = replace(seen.views, entities=truth.entities, visible=truth.known & (kept | own))
-        return super().loss(networks, seen._replace(views=views), batch, recipe, key)
-
-
-@dataclass(frozen=True)
 class MaskingPPO(PPO):
     """From a simulator it learns as any other algorithm does, with no masks but its sight."""
 
-    @property
-    def for_recorded_play(self) -> Objective:
-        return MaskedImitation()
+    def policy(
+        self, config: UpdateConfig, actor: Network, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Distribution, Any]:
+        if batch.offline:
+            observation = randomly_masked(batch.inputs.observation, key)
+            batch = replace(batch, inputs=replace(batch.inputs, observation=observation))
+        return super().policy(config, actor, batch, key)
+
+
+def randomly_masked(observation: Observation, key: PRNGKeyArray) -> Observation:
+    """In place of each agent's sight, a random share of the true rows, under `time chunk`."""
+    known, (share_key, row_key) = observation.unmasked().known, jax.random.split(key)
+    share = jax.random.uniform(share_key, (*known.shape[1:-1], 1))
+    kept = jax.random.uniform(row_key, known.shape) >= share
+    return replace(observation, visible=known & (kept | is_own(kept.shape[-1])))
 
 
 def build(layout: Layout, size: Size, settings: MaskMASettings, rng: Rng) -> ActorCritic:

@@ -11,8 +11,8 @@ from ma2rl.algorithms.settings import LayerSettings
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic, Network, Output
 from ma2rl.core.types import CLOCK_DIALS, Layout, Size, View
+from ma2rl.learners.q_lambda import QLambda
 from ma2rl.nn import Linear, Rng
-from ma2rl.objectives.q_lambda import QLambda
 
 
 class TimeLeft(Network):

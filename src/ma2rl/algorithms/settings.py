@@ -53,7 +53,7 @@ class VAESettings(SkillSettings):
 
 
 @dataclass(frozen=True)
-class NoMAESettings(SkillSettings):
+class TrackSettings(SkillSettings):
     """For ma2rl and its ablations."""
 
     tracks: bool = setting(
@@ -62,7 +62,7 @@ class NoMAESettings(SkillSettings):
 
 
 @dataclass(frozen=True)
-class NoDecoderSettings(NoMAESettings, VAESettings):
+class ReconstructionSettings(TrackSettings, VAESettings):
     """For ma2rl, ma2rl-no-de and ma2rl-no-re, without tracks."""
 
     reconstruction_weight: float = setting(
@@ -71,14 +71,14 @@ class NoDecoderSettings(NoMAESettings, VAESettings):
 
 
 @dataclass(frozen=True)
-class NoReuseSettings(NoDecoderSettings):
+class BeliefSettings(ReconstructionSettings):
     """For ma2rl and ma2rl-no-re."""
 
     beliefs: bool = setting(True, "Let the compact layers remember entities by their rows.")
 
 
 @dataclass(frozen=True)
-class MA2RLSettings(NoReuseSettings):
+class MA2RLSettings(BeliefSettings):
     """For ma2rl."""
 
     inference_weight: float = setting(
@@ -102,7 +102,7 @@ class MaskMASettings(LayerSettings):
 
 
 def uses_tracks(values: Mapping[str, Any]) -> bool:
-    """Whether a built-in algorithm with these settings acts through `tracking.py`."""
+    """Whether a built-in algorithm with these settings acts through `ma2rl.py`."""
     return bool(values.get("tracks")) and values["layers"] == "compact"
 
 
@@ -132,9 +132,9 @@ GROUPS = {
     "recurrent": RecurrentSettings,
     "skill": SkillSettings,
     "autoencoder": VAESettings,
-    "ma2rl_memory": NoMAESettings,
-    "ma2rl_reconstruction": NoDecoderSettings,
-    "ma2rl_belief": NoReuseSettings,
+    "ma2rl_memory": TrackSettings,
+    "ma2rl_reconstruction": ReconstructionSettings,
+    "ma2rl_belief": BeliefSettings,
     "ma2rl_inference": MA2RLSettings,
     "updet": UPDeTSettings,
     "maskma": MaskMASettings,
@@ -165,7 +165,6 @@ PAPER_PRESET: Mapping[str, Any] = {
     # Where the paper is silent: the values of MAPPO and DT2GS, on whose code it builds.
     "truncation": "bootstrap",
     "centre_rewards": False,
-    "held_noise": 0.0,
     "squad": 0,
     "breakout": False,
     "horizon": 400,

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ma2rl.core.errors import InputError
-from ma2rl.core.network import ActorCritic, Network, Output
+from ma2rl.core.network import ActorCritic, BeliefNetwork, Network, Output
 from ma2rl.core.spaces import code_length
-from ma2rl.core.types import CLOCK_DIALS, Hindsight, Layout, Size, View
+from ma2rl.core.types import CLOCK_DIALS, Layout, NextSighting, Size, View
 from ma2rl.core.user_code import blaming
 
 # The metrics policy_loss and value_loss are the objective's.
@@ -36,16 +36,20 @@ def _check(
     who: str, network: Network, view: View, scores: int, reason: str, action: Any = None
 ) -> None:
     def step(memory: Any, noise: Any) -> Any:
-        percept = network.perceive(view, noise)
+        seen = view
+        if isinstance(network, BeliefNetwork):
+            belief, memory = network.filter(view, memory)
+            seen = replace(view, belief=belief.posterior)
+        percept = network.perceive(seen, noise)
         recalled, memory = network.remember(percept, memory, noise)
-        losses = network.losses(view, truth, recalled, jax.random.key(0))
-        output = network.decide(view, percept, recalled, noise)
+        losses = network.losses(seen, truth, recalled, jax.random.key(0))
+        output = network.decide(seen, percept, recalled, noise)
         if not isinstance(output, Output):
             raise InputError(f"{who} gives a {type(output).__name__} in place of a ma2rl.Output.")
         return output, memory, losses, network.statistics(noise)
 
     rows = len(view.visible)
-    truth = replace(view, hindsight=Hindsight(jnp.zeros(rows), view.visible))
+    truth = replace(view, next_sighting=NextSighting(jnp.zeros(rows), view.visible))
     with blaming(who, "as JAX traced it", InputError):
         blank, noise = network.blank_memory(rows), network.blank_noise(rows)
         _check_blanks(who, blank, noise)

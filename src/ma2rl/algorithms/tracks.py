@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from ma2rl.algorithms.tables import Row, Rows, as_offset, has_position, is_own, with_distances
 from ma2rl.core.network import Losses
-from ma2rl.core.types import Hindsight, Layout, View
+from ma2rl.core.types import Layout, NextSighting, View
 from ma2rl.nn import Linear, Rng, masked_mean
 from ma2rl.nn.layers import parameter
 from ma2rl.nn.scaling import BOUND
@@ -37,6 +37,8 @@ TOLERANCE = 0.02
 UNSEEN_WEIGHT = 0.1
 
 Column = Float[Array, "row 1"]
+Beliefs = Float[Array, "row 2*feature+4"]
+"""Each row's estimate, and then its cues."""
 
 
 class Tracks(NamedTuple):
@@ -53,23 +55,23 @@ class Tracks(NamedTuple):
     """How far the logit of its existence has fallen since it was seen."""
 
     @staticmethod
-    def columns(features: int) -> int:
-        return 2 * features + 3
-
-    @staticmethod
-    def unpacked(table: Float[Array, "row column"], features: int) -> "Tracks":
-        return Tracks(*jnp.split(table, np.cumsum([features, features, 1, 1, 1]), axis=-1)[:-1])
+    def blank(rows: int, features: int) -> "Tracks":
+        return Tracks(*(jnp.zeros((rows, columns)) for columns in (features, features, 1, 1, 1)))
 
     @property
-    def existence(self) -> Column:
-        return jax.nn.sigmoid(CERTAIN - self.absence)
-
-    @property
-    def cues(self) -> Float[Array, "row feature+4"]:
+    def cues(self) -> list[Array]:
         """All but the rows, for a layer to read. They are zero for a still entity in sight."""
         age, never_seen = 1 - self.recency, (self.recency == 0).astype(float)
-        parts = VELOCITY_GAIN * self.velocity, age, never_seen, self.doubt, self.absence / CERTAIN
-        return jnp.concatenate(parts, axis=-1)
+        return [VELOCITY_GAIN * self.velocity, age, never_seen, self.doubt, self.absence / CERTAIN]
+
+    @property
+    def beliefs(self) -> Beliefs:
+        return jnp.concatenate([self.rows, *self.cues], axis=-1)
+
+    def of_others(self) -> "Tracks":
+        """No agent tracks itself."""
+        own = is_own(self.rows.shape[0])[:, None]
+        return Tracks(*(jnp.where(own, 0.0, part) for part in self))
 
     def corrected(self, predicted: "Tracks", view: View) -> "Tracks":
         """The next tracks. A prediction's miss, spread over its steps, was an error of velocity."""
@@ -84,6 +86,15 @@ class Tracks(NamedTuple):
                 for seen, unseen in zip(sighted, predicted, strict=True)
             )
         )
+
+
+def doubt_of(beliefs: Beliefs) -> Float[Array, " row"]:
+    return beliefs[:, -2]
+
+
+def existence_of(beliefs: Beliefs) -> Float[Array, " row"]:
+    """The chance that each row's entity is still there."""
+    return jax.nn.sigmoid(CERTAIN * (1 - beliefs[:, -1]))
 
 
 class Tracker(eqx.Module):
@@ -120,7 +131,7 @@ class Tracker(eqx.Module):
         just_seen = (tracks.recency[:, 0] == 1) & view.present
         company = just_seen @ rows / jnp.maximum(just_seen.sum(), 1)
         hidden = jax.nn.relu(
-            self.read_track(jnp.concatenate([rows, tracks.cues], axis=-1))
+            self.read_track(jnp.concatenate([rows, *tracks.cues], axis=-1))
             + self.read_context(jnp.concatenate([own, company, action]))
         )
         inertia, push, doubt, absence = jnp.split(
@@ -141,7 +152,7 @@ class Tracker(eqx.Module):
 
     def losses(self, predicted: Tracks, truth: View) -> Losses:
         """Against every row that is known: in sight, or hidden with its values given."""
-        assert truth.hindsight is not None
+        assert truth.next_sighting is not None
         others = truth.present & ~is_own(len(truth.present))
         known, errors = others & truth.known, predicted.rows - truth.entities
         weights = jnp.where(predicted.recency[:, 0] > 0, 1.0, UNSEEN_WEIGHT)
@@ -149,14 +160,14 @@ class Tracker(eqx.Module):
         if geometry := self.layout.geometry:
             errors = errors[:, self.layout.columns(geometry.offset)]
         misses = jnp.linalg.norm(jax.lax.stop_gradient(errors), axis=-1)
-        surprise = self._surprise(CERTAIN - predicted.absence[:, 0], truth.hindsight)
+        surprise = self._surprise(CERTAIN - predicted.absence[:, 0], truth.next_sighting)
         return {
             "inference": masked_mean(sizes, known),
             "doubt": masked_mean(jnp.square(predicted.doubt[:, 0] - misses), known),
             "existence": masked_mean(surprise, others & ~truth.visible),
         }
 
-    def _surprise(self, exists: Float[Array, " row"], later: Hindsight) -> Float[Array, " row"]:
+    def _surprise(self, exists: Float[Array, " row"], later: NextSighting) -> Float[Array, " row"]:
         """The negative log-likelihood of a cure model (Boag 1949).
 
         A row that is never known again is either gone, or was missed at every step. So no task

@@ -1,19 +1,12 @@
 """JAX's cache of compiled programs, on disk."""
 
 import contextlib
-import glob
 import os
-import re
 import stat
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
-
-UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(.+?)':")
 
 
 def enable() -> None:
@@ -25,8 +18,6 @@ def enable() -> None:
         elif folder.is_dir():
             message = f"Others can write to {folder}, so compiled programs are not kept."
             warnings.warn(f"{message} Set XDG_CACHE_HOME to a folder of your own.", stacklevel=1)
-    if not isinstance(warnings.showwarning, _Healer):
-        warnings.showwarning = _Healer(warnings.showwarning)
 
 
 def make_private(folder: Path) -> bool:
@@ -57,29 +48,3 @@ def is_trusted(status: os.stat_result) -> bool:
 
 def _is_ours(status: os.stat_result) -> bool:
     return os.name == "nt" or status.st_uid == os.geteuid()
-
-
-@dataclass(frozen=True)
-class _Healer:
-    """JAX never replaces an entry that a full disk or a kill has cut short. It only warns.
-
-    It does so just before it compiles, so an entry that is deleted then is written anew.
-    """
-
-    show: Callable[..., None]
-
-    def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
-        unreadable = UNREADABLE_ENTRY.match(str(message))
-        if not (unreadable and forget(program=unreadable[1])):
-            self.show(message, *details, **more)
-
-
-def forget(program: str) -> bool:
-    """Delete all entries of that name. True if any went."""
-    folder = Path(jax.config.values["jax_compilation_cache_dir"])
-    with contextlib.suppress(OSError):
-        entries = list(folder.glob(f"{glob.escape(program)}-*-cache"))
-        for entry in entries:
-            entry.unlink(missing_ok=True)
-        return bool(entries)
-    return False

@@ -104,12 +104,15 @@ def _product(a: Array, b: Array, *, dimensions: tuple[tuple[Axes, Axes], ...]) -
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]
     shape = [a.shape[axis] for axis in (*a_batch, *a_free)] + [b.shape[axis] for axis in b_free]
 
-    def matrix(x: Array, summed: Axes, free: Sequence[int]) -> Float[Array, "free summed"]:
-        # The library reads a transposed matrix in place, but XLA copies a transposed tensor.
-        return _merged(x, summed, free).T if summed[0] == 0 else _merged(x, free, summed)
-
     if not a_batch:
-        return (matrix(a, a_summed, a_free) @ matrix(b, b_summed, b_free).T).reshape(shape)
+        if a_summed[0] != 0:
+            b = _merged(b, b_summed, b_free) if b_summed[0] == 0 else _merged(b, b_free, b_summed).T
+            return (_merged(a, a_free, a_summed) @ b).reshape(shape)
+        # As for a weight's gradient. The fast library takes no transposed left side, so copy one.
+        a, b = _merged(a, a_summed, a_free), _merged(b, b_summed, b_free)
+        thin, wide = sorted((a, b), key=jnp.size)
+        result = barrier(barrier(thin.T) @ wide)
+        return (result if thin is a else result.T).reshape(shape)
 
     along_memory = a.ndim - 1 in a_summed and b.ndim - 1 in b_summed
     a, b = barrier((a, b))

@@ -3,21 +3,17 @@
 import enum
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import UInt32
-
-from ma2rl.backend import threefry
 
 
 class Stream(enum.IntEnum):
     """The independent uses of one seed."""
 
     WEIGHTS = 0
-    ROLLOUT = 1
-    UPDATE = 2
+    TRAINING = 1
+    HOST = 2
     EVALUATION = 3
-    OPPONENTS = 4
 
 
 def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.ndarray, "count 2"]:
@@ -30,9 +26,4 @@ def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.nda
 
 
 def as_key(data: UInt32[jax.Array, "*batch 2"]) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.concatenate([data, ~data], -1), impl=threefry.GENERATOR)
-
-
-def standard_key(key: jax.Array) -> jax.Array:
-    """A key of JAX's usual kind, for users' code: `jax.random.poisson` takes no other."""
-    return jax.random.wrap_key_data(jax.random.key_data(key)[..., :2], impl="threefry2x32")
+    return jax.random.wrap_key_data(data, impl="threefry2x32")

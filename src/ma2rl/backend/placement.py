@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ma2rl.backend.programs import Program
+from ma2rl.backend import runtime
 from ma2rl.core.settings import LearnSettings
 from ma2rl.core.trees import take
 
@@ -20,6 +21,22 @@ ENV_AXIS = "env"
 SHARED = PartitionSpec()
 BY_ENV = PartitionSpec(ENV_AXIS)
 BY_TIME_AND_ENV = PartitionSpec(None, ENV_AXIS)
+BY_UPDATE_TIME_AND_ENV = PartitionSpec(None, None, ENV_AXIS)
+
+
+class ByEnv(eqx.Module):
+    """A part of a state whose leaves start with the axis `env`. Devices copy all other parts."""
+
+    value: Any
+
+
+def split_of(state: Any) -> Any:
+    """How each part of a state is split over devices."""
+
+    def is_by_env(part: Any) -> bool:
+        return isinstance(part, ByEnv)
+
+    return jax.tree.map(lambda x: BY_ENV if is_by_env(x) else SHARED, state, is_leaf=is_by_env)
 
 
 @dataclass(frozen=True)
@@ -27,7 +44,7 @@ class Placement:
     devices: int
     seeds: int
 
-    def program(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Program:
+    def jit(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         """Jit `function`, which is written for one seed and one device's environments.
 
         Its arguments and results gain a leading seed axis. `inputs` and `outputs` say how each
@@ -40,7 +57,7 @@ class Placement:
             )
 
         placed = partial(self._placed, function, inputs, outputs)
-        return Program(placed, in_shardings=shardings(inputs), out_shardings=shardings(outputs))
+        return runtime.jit(placed, in_shardings=shardings(inputs), out_shardings=shardings(outputs))
 
     @property
     def _mesh(self) -> Mesh:
@@ -55,6 +72,8 @@ class Placement:
         )
 
         def one_seed(*arguments: Any) -> Any:
+            if self.devices == 1:
+                return function(*arguments)
             return _refilled(mapped(*_hollowed(arguments, inputs, lambda n: n // self.devices)))
 
         if self.seeds > 1:
@@ -93,11 +112,37 @@ def _refilled(tree: Any) -> Any:
 
 
 def mean_over_devices(values: Any) -> Any:
-    return jax.lax.pmean(values, ENV_AXIS)
+    return jax.lax.pmean(values, ENV_AXIS) if _is_split() else values
+
+
+def sum_over_devices(values: Any) -> Any:
+    return jax.lax.psum(values, ENV_AXIS) if _is_split() else values
 
 
 def max_over_devices(values: Any) -> Any:
-    return jax.lax.pmax(values, ENV_AXIS)
+    return jax.lax.pmax(values, ENV_AXIS) if _is_split() else values
+
+
+def gather_over_devices(values: jax.Array) -> jax.Array:
+    """Joined along their last axis."""
+    return jax.lax.all_gather(values, ENV_AXIS, axis=-1, tiled=True) if _is_split() else values
+
+
+def own_share(values: jax.Array) -> jax.Array:
+    """This device's entries, of one for each environment."""
+    if not _is_split():
+        return values
+    by_device = values.reshape(jax.lax.axis_size(ENV_AXIS), -1, *values.shape[1:])
+    return by_device[jax.lax.axis_index(ENV_AXIS)]
+
+
+def own_key(key: jax.Array) -> jax.Array:
+    """One that differs from device to device."""
+    return jax.random.fold_in(key, jax.lax.axis_index(ENV_AXIS)) if _is_split() else key
+
+
+def _is_split() -> bool:
+    return ENV_AXIS in jax.sharding.get_abstract_mesh().manual_axes
 
 
 def device_count(learn: LearnSettings, tasks: int, most: int) -> int:

@@ -11,7 +11,6 @@ import jax
 import proclimits
 
 from ma2rl.backend import compilation_cache
-from ma2rl.core.own_code import switch
 
 REWRITES_VARIABLE = "MA2RL_CPU_REWRITES"
 # Given to each program, so they touch no global state.
@@ -22,6 +21,7 @@ CPU_COMPILER_OPTIONS = {
     # compile and slow to run.
     "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_multi_thread_eigen": False,  # Every core already has a device to run.
     "xla_disable_hlo_passes": ",".join(
         [
             "cse_barrier_expander",  # It would remove the barriers of `kernels` before fusion.
@@ -58,8 +58,9 @@ def on_cpu() -> bool:
 
 
 def rewrites_wanted() -> bool:
-    """Both `kernels` and the compiler options lean on JAX's insides, so they have an off switch."""
-    return on_cpu() and switch(REWRITES_VARIABLE, default=True)
+    """Our kernels and compiler options lean on JAX's insides, so they can be off."""
+    switch = os.environ.get(REWRITES_VARIABLE, "").strip().lower()
+    return on_cpu() and switch not in ("0", "false", "off")
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -16,7 +16,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.spaces import Box
 from ma2rl.core.trees import by_name
-from ma2rl.objectives.base import Metrics
+from ma2rl.learners.base import Metrics
 from ma2rl.store import Policy, load_policy
 
 OWN = LAYOUT.own_scores

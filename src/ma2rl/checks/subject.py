@@ -11,29 +11,29 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ma2rl.algorithms import find_algorithm
-from ma2rl.algorithms.base import Algorithm, recipe_of
+from ma2rl.algorithms.base import Algorithm, update_config
 from ma2rl.algorithms.stock import Stock, map_weights
 from ma2rl.backend.keys import Stream, as_key, key_data
-from ma2rl.backend.placement import ENV_AXIS
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import LAYOUT, SIZE, Skirmish
-from ma2rl.core.network import ActorCritic, Network
-from ma2rl.core.trees import host_zeros, over, take
+from ma2rl.core.network import ActorCritic, BeliefNetwork, Network
+from ma2rl.core.trees import over, take
 from ma2rl.core.types import CLOCK_DIALS, Observation, Rollout, Size
-from ma2rl.objectives.base import Metrics, Seen
-from ma2rl.objectives.groups import Group, pad
-from ma2rl.objectives.unroll import unroll
-from ma2rl.objectives.update import initial_carry, initial_learner, to_chunks, update
+from ma2rl.learners.base import Inputs, Metrics
+from ma2rl.learners.groups import Group, pad, stack_groups
+from ma2rl.learners.preprocess import TaskStatistics, preprocess
+from ma2rl.learners.sgd import chunks_of
+from ma2rl.learners.unroll import unroll, unroll_filter
 from ma2rl.play.acting import Actor
-from ma2rl.play.compiled import collect, first_slot
 from ma2rl.store import Blueprint, Policy
 from ma2rl.training.config import resolve
+from ma2rl.training.rollout import KEYS_PER_STEP, initial_runners, rollout
 
 # With one gradient step, an update's metrics are those of its first minibatch.
 ENVS, CHUNK = 5, 4
 SHORT = {"envs": ENVS, "horizon": 2 * CHUNK, "chunk": CHUNK, "minibatches": 1, "epochs": 1}
 PADDED = Size(agents=4, rows=11, targets=7)
-KEYS: Any = key_data(0, Stream.ROLLOUT, count=ENVS)
+KEY: Any = key_data(0, Stream.TRAINING, count=1)[0]
 
 
 class Replayed(NamedTuple):
@@ -70,9 +70,8 @@ class Subject:
 
     def play(self, networks: ActorCritic) -> Rollout:
         actor = self._actor(networks)
-        slot = jax.eval_shape(lambda: first_slot(Skirmish(), actor, as_key(KEYS[0])))
-        rollout: Rollout = _collect(actor, host_zeros(slot, ENVS), KEYS)[1]
-        return rollout
+        played: Rollout = self._play(actor, initial_runners(Skirmish(), actor, ENVS))
+        return played
 
     def replay(self, rollout: Rollout, networks: ActorCritic | None = None) -> Replayed:
         """Recompute a rollout in chunks, as an update does."""
@@ -110,19 +109,26 @@ class Subject:
     def _update(self) -> Callable[..., Any]:
         group = Group((0,), self.padded_size)
         # So tight a clip makes `clip_fraction` count every ratio that is not 1.
-        own = {**self.settings.own, "clip": 1e-3}
-        recipe = recipe_of(self.algorithm, self.settings.learn, own, space=None)
+        own, learn = {**self.settings.own, "clip": 1e-3}, self.settings.learn
+        config = update_config(self.algorithm, learn, own, groups=(group,))
 
         def run(networks: ActorCritic, rollout: Rollout) -> tuple[ActorCritic, Metrics]:
-            learner = initial_learner(networks, None, [group], recipe.settings)
-            carries, rates = [initial_carry(recipe, networks, group, ENVS)], jnp.full(2, 1e-3)
-            rollout = _with_rewards_by_agent(rollout) if recipe.by_agent else rollout
-            learner, _, report = update([group], recipe, learner, carries, [rollout], rates, KEYS)
-            return learner.networks, report.metrics
+            rollout = _with_rewards_by_agent(rollout) if config.by_agent else rollout
+            groups = stack_groups(config.groups, [rollout], networks.actor, learn.reward)
+            _, experience = preprocess(config, None, [TaskStatistics.initial(group, ENVS)], groups)
+            state, steps = config.learner.init(config, networks, ENVS), jnp.zeros(())
+            state, metrics = config.learner.update(config, state, experience, steps, as_key(KEY))
+            return state.networks, metrics
 
-        # The update averages over an axis of devices, which has one entry here.
-        mapped = jax.vmap(run, in_axes=None, out_axes=0, axis_size=1, axis_name=ENV_AXIS)
-        return quick_jit(lambda *inputs: take(mapped(*inputs), 0))
+        return quick_jit(run)
+
+    @functools.cached_property
+    def _play(self) -> Callable[..., Any]:
+        def run(actor: Actor, runners: Any) -> Rollout:
+            keys = jax.random.split(as_key(KEY), (ENVS, KEYS_PER_STEP, 2 * CHUNK))
+            return rollout(Skirmish(), self.settings.learn, actor, runners, keys)[1]
+
+        return quick_jit(run)
 
 
 def shaken(networks: ActorCritic, seed: int = 0) -> ActorCritic:
@@ -146,22 +152,24 @@ def _with_rewards_by_agent(rollout: Rollout) -> Rollout:
 
 
 def _recomputed(actor: Actor, critic: Network, rollout: Any) -> tuple[Array, tuple[Array, ...]]:
-    chunks: Any = to_chunks(rollout, len(rollout.outcome.done) // CHUNK)
-    observation, decision = chunks.observation, chunks.decision
-    seen = Seen.of(observation, None, jnp.zeros((*chunks.outcome.done.shape, CLOCK_DIALS)))
-    forget = chunks.outcome.done[..., None] | ~observation.alive
-    start = take(decision.memory, 0)
-    acted, _ = unroll(actor.network, seen.views, decision.noise, start, forget, decision.action)
+    whole = rollout.observation, rollout.decision, rollout.outcome.done
+    observation, decision, done = chunks_of(whole, jnp.arange(2 * ENVS), per_env=2)
+    inputs = Inputs(observation, jnp.zeros((*done.shape, CLOCK_DIALS)), None)
+    network, views, start = actor.network, inputs.masked, take(decision.memory, 0)
+    forget = done[..., None] | ~observation.alive
+    if isinstance(network, BeliefNetwork):  # A check may have changed what the beliefs came from.
+        beliefs = unroll_filter(network, views, start, forget, decision.action)
+        views = replace(views, belief=beliefs.posterior)
+    scores, _ = unroll(network, views, decision.noise, start, forget, decision.action)
 
     rows = observation.present.shape[-1]
     zero_noise = over(3, lambda _: critic.blank_noise(rows))(forget)
     memory = over(2, lambda _: critic.blank_memory(rows))(forget[0])
-    judged, _ = unroll(critic, seen.truth, zero_noise, memory, forget)
+    values, _ = unroll(critic, inputs.unmasked, zero_noise, memory, forget)
 
-    policy = actor.distribution(acted.scores, observation.action_mask)
+    policy = actor.distribution(scores, observation.action_mask)
     ratios = jnp.exp(policy.log_probability(decision.action) - decision.log_probability)
-    return observation.alive, (acted.scores, judged.scores, ratios)
+    return observation.alive, (scores, values, ratios)
 
 
-_collect = quick_jit(functools.partial(collect, Skirmish(), 2 * CHUNK, CHUNK))
 _replay = quick_jit(_recomputed)

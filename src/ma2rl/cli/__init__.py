@@ -9,14 +9,12 @@ import sys
 from collections.abc import Sequence
 
 from ma2rl.cli.streams import only_results
-from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.training.signals import reliable_interrupt
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    alone = "jax" not in sys.modules  # Whatever patches a program loads JAX first.
-    own_code.set_alone(alone)
+    alone = "jax" not in sys.modules  # Or else a program has called this.
     atexit.register(gc.freeze)  # Or Python's exit walks all of JAX's objects, several times.
     # Importing and tracing make many objects and little garbage, so collect less often.
     gc.set_threshold(100_000)

@@ -1,7 +1,8 @@
 """What an algorithm gives the trainer: an actor and a critic, each written for one agent."""
 
 import abc
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -49,6 +50,8 @@ class Output(eqx.Module):
     """For display: how far from its entity each inferred row is expected to lie."""
     existence: Float[Array, " row"] | None = None
     """For display: the chance that each row's entity is still there."""
+    belief: Float[Array, "row column"] | None = None
+    """For MA2RL's own actor: the `View.belief` that it acted on."""
 
 
 class Network(eqx.Module):
@@ -97,6 +100,40 @@ class Network(eqx.Module):
         percept = self.perceive(view, noise)
         recalled, memory = self.remember(percept, memory, noise)
         return self.decide(view, percept, recalled, noise), memory
+
+
+class Belief(NamedTuple):
+    prior: Any
+    """What a filter predicted, before it saw the step."""
+    posterior: Float[Array, "row column"] | None
+
+
+class BeliefNetwork(Network):
+    """An actor that reads a filter's beliefs, in `view.belief`.
+
+    The filter learns from its own losses, and not from the policy's. So a rollout stores its
+    beliefs as it does observations, and the policy's update need not run it.
+    """
+
+    @property
+    @abc.abstractmethod
+    def filter_weights(self) -> Any:
+        """None if it has no filter after all, and so gives no beliefs."""
+
+    def with_filter(self, weights: Any) -> "BeliefNetwork":
+        network: BeliefNetwork = eqx.tree_at(lambda each: each.filter_weights, self, weights)
+        return network
+
+    @abc.abstractmethod
+    def filter(self, view: View, memory: Memory) -> tuple[Belief, Memory]: ...
+
+    @abc.abstractmethod
+    def filter_losses(self, prior: Any, truth: View) -> Losses: ...
+
+    def __call__(self, view: View, memory: Memory, noise: Any) -> tuple[Output, Memory]:
+        belief, memory = self.filter(view, memory)
+        output, memory = super().__call__(replace(view, belief=belief.posterior), memory, noise)
+        return replace(output, belief=belief.posterior), memory
 
 
 class ActorCritic(eqx.Module):

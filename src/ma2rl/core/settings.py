@@ -14,6 +14,8 @@ from ma2rl.core.fields import converted, fields_of, setting
 MAX_SEED = 2**32 - 1
 MAX_STEPS = 10**12
 MAX_EPISODES = 10**6
+# The unit of `warmup_updates`: an update with the default envs and horizon.
+STEPS_PER_DEFAULT_UPDATE = 2048
 
 
 RewardMode = Literal["mean", "sum", "own"]
@@ -74,19 +76,14 @@ class LearnSettings:
     epochs: int = setting(3, "Passes over each rollout.", low=1, high=100)
     minibatches: int = setting(8, "Gradient steps per pass.", low=1, high=4096)
     squad: int = setting(
-        6, "Most agents of a team that one pass of PPO learns from; 0 for all.", high=1000
+        0, "Most agents of a team that one pass of PPO learns from; 0 for all.", high=1000
     )
     learning_rate: float = setting(
         3e-3, "Adam's rate at the start. Some baselines have their own.", high=1
     )
     final_rate: float = setting(0.05, "Share of the rate left at the end.", high=1)
     warmup_updates: int = setting(
-        10, "When fine-tuning, updates over which the actor's rate rises to its full."
-    )
-    held_noise: float = setting(
-        0.3,
-        "Last share of the run, in which half the environments hold their noise.",
-        high=1,
+        10, "When fine-tuning, the actor's rate rises over this many times 2,048 steps."
     )
     max_gradient_norm: float = setting(1.0, "Gradient clip, for each network.", low=1e-6)
     gamma: float = setting(0.99, "Discount. Spread's default is 0.9.", high=1)
@@ -127,7 +124,7 @@ class LearnSettings:
                 f"horizon ({self.horizon}) must be a multiple of chunk ({self.chunk}), "
                 f"such as {math.ceil(self.horizon / self.chunk) * self.chunk}."
             )
-        chunks = self.horizon // self.chunk
+        chunks = self.chunks_per_env
         if (total := self.envs * chunks) % self.minibatches:
             fewer = max(count for count in range(1, self.minibatches) if total % count == 0)
             raise InputError(
@@ -136,12 +133,21 @@ class LearnSettings:
                 f"or envs = {math.ceil(self.envs / self.minibatches) * self.minibatches}."
             )
 
+    @property
+    def chunks_per_env(self) -> int:
+        return self.horizon // self.chunk
+
+    @property
+    def kept_successors(self) -> int:
+        """How many of a rollout's last steps may bootstrap from where they led."""
+        return self.horizon if self.truncation == "bootstrap" else 1
+
     def envs_per_task(self, tasks: int) -> int:
         """An equal share of `envs`, rounded up so that every minibatch holds every task."""
         if tasks == 1:
             return self.envs
         # Twice the least that would do, so that two devices can always share the work.
-        unit = 2 * self.minibatches // math.gcd(self.minibatches, self.horizon // self.chunk)
+        unit = 2 * self.minibatches // math.gcd(self.minibatches, self.chunks_per_env)
         return math.ceil(self.envs / tasks / unit) * unit
 
 

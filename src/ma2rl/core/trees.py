@@ -47,6 +47,8 @@ def merge_axes(tree: Tree, first: int) -> Tree:
 
 def pad_to(leaf: Any, shape: Sequence[int], pad: Callable[..., Any] = jnp.pad) -> Any:
     """With zeros at the end of each axis."""
+    if leaf.shape == tuple(shape):
+        return leaf
     return pad(leaf, [(0, new - old) for new, old in zip(shape, leaf.shape, strict=True)])
 
 

@@ -106,7 +106,7 @@ class Size(NamedTuple):
     targets: int = 0
 
 
-class Hindsight(NamedTuple):
+class NextSighting(NamedTuple):
     """When each row's values are next known. Only so can the dead be told from the unseen."""
 
     wait: Float[Array, "*batch row"]
@@ -129,8 +129,10 @@ class View(eqx.Module):
     """If columns have been rescaled: the offsets' gain over the positions'."""
     state: Float[Array, "*batch state"] | None = None
     """For a critic alone: a flat task's global state."""
-    hindsight: Hindsight | None = None
+    next_sighting: NextSighting | None = None
     """In the truth that further losses get."""
+    belief: Float[Array, "*batch row column"] | None = None
+    """For MA2RL's own actor: what its filter makes of each row."""
 
     @property
     def known(self) -> Bool[Array, "*batch row"]:
@@ -267,6 +269,11 @@ class Decision(eqx.Module):
     noise: Any
     action: Int[Array, "*batch agent"] | Float[Array, "*batch agent code"]
     log_probability: Float[Array, "*batch agent"]
+    belief: Float[Array, "*batch agent row column"] | None = None
+    perturbation: Float[Array, "*batch agent score"] | None = None
+    """What was added to the logits, to explore."""
+    surprise: Float[Array, "*batch agent"] | None = None
+    """With a perturbation: minus the action's log-probability without it."""
 
 
 class Rollout(eqx.Module):
@@ -276,7 +283,8 @@ class Rollout(eqx.Module):
     decision: Decision
     outcome: Outcome
     successor: Observation
-    """Where the step led, before any reset: a value bootstraps from it."""
+    """Where the step led, before any reset: a value bootstraps from it. Training keeps only the
+    last step's, unless it bootstraps at time limits too."""
 
     def reporting(self, info: dict[str, Any]) -> "Rollout":
         return dataclasses.replace(self, outcome=dataclasses.replace(self.outcome, info=info))

@@ -11,11 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
-from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, TrainingError, unknown
 from ma2rl.core.paths import user_path
 
-PACKAGE = str(own_code.PACKAGE)
+PACKAGE = str(Path(__file__).parents[1])
 FRAMES_SHOWN = 5
 STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 
@@ -34,7 +33,6 @@ def find_source(place: str) -> Path | str | None:
 
 
 def import_source(source: Path | str) -> ModuleType:
-    own_code.set_alone(False)
     if isinstance(source, Path):
         return _import_file(source)
     _search_also(Path.cwd())

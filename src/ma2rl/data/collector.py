@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import Stream, as_key, key_data
 from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
+from ma2rl.backend.programs import program
 from ma2rl.backend.slices import in_slices
 from ma2rl.core.network import Memory
 from ma2rl.core.settings import LearnSettings
@@ -21,7 +22,7 @@ from ma2rl.core.types import Decision, Observation, Outcome, Rollout, Size
 from ma2rl.data.reading import Cursors, Recorded
 from ma2rl.data.shards import OBSERVED, RESULTS, Frames
 from ma2rl.play.acting import Actor
-from ma2rl.play.base import Collector
+from ma2rl.play.base import Behaviour, Collector
 
 # Each environment reads at least this many steps for a held-out loss.
 HELD_OUT_STEPS = 128
@@ -37,62 +38,58 @@ class ReadState(eqx.Module):
 
 class RecordedCollector(Collector):
     def __init__(self, data: Recorded, learn: LearnSettings, placement: Placement) -> None:
-        self._data, self._horizon = data, learn.horizon
-        self._program: Any = placement.program(
-            functools.partial(follow, data.size, learn.chunk),
-            inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, BY_ENV),
-            outputs=(BY_ENV, BY_TIME_AND_ENV),
-        )
+        self._data, self._learn, self._placement = data, learn, placement
 
-    def blank_slots(self, actor: Actor, envs: int) -> ReadState:
+    def initial_state(self, actor: Actor, envs: int) -> ReadState:
         memory = jax.eval_shape(lambda: actor.blank_memory(self._data.size))
         return ReadState(np.zeros((envs, 2), np.int32), host_zeros(memory, envs))
 
-    def trace(
-        self, actor: Actor, slots: ReadState, keys: np.ndarray, opponent: Actor | None = None
-    ) -> Rollout:
-        _, now, after = self._read(slots, keys, held_out=False)
-        self._program = self._program.lower(actor, slots.memory, _script(now), keys)
-        return _rollout(now, self._program.out_info[1], after)
-
-    def compile(self) -> None:
-        self._program = self._program.compile()
+    def compile(self, behaviour: Behaviour, state: ReadState, keys: np.ndarray) -> Rollout:
+        _, now, after = self._read(state, keys, held_out=False)
+        self._program = program(
+            self._placement,
+            functools.partial(follow, self._data.size, self._learn.chunk),
+            (SHARED, BY_ENV, BY_TIME_AND_ENV, BY_ENV),
+            (BY_ENV, BY_TIME_AND_ENV),
+            *(behaviour.actor, state.memory, _script(now), keys),
+        )
+        return self._rollout(now, self._program.shapes[1], after)
 
     def __call__(
-        self,
-        actor: Actor,
-        slots: ReadState,
-        keys: np.ndarray,
-        held: np.ndarray,
-        opponent: Actor | None = None,
+        self, behaviour: Behaviour, state: ReadState, keys: np.ndarray
     ) -> tuple[ReadState, Rollout]:
-        return self._followed(actor, slots, keys, held_out=False)
+        return self._followed(behaviour.actor, state, keys, held_out=False)
 
-    def held_out_losses(self, actor: Actor, slots: ReadState) -> Float[np.ndarray, " seed"] | None:
+    def held_out_losses(self, actor: Actor, state: ReadState) -> Float[np.ndarray, " seed"] | None:
         """The mean negative log-likelihood of a living agent's action, on the same steps always."""
         if not self._data.held_out:
             return None
-        slots, nats, counts = host_zeros(slots), 0.0, 0
-        seeds, envs, _ = slots.cursors.shape
-        for index in range(math.ceil(HELD_OUT_STEPS / self._horizon)):
+        state, nats, counts = host_zeros(state), 0.0, 0
+        seeds, envs, _ = state.cursors.shape
+        for index in range(math.ceil(HELD_OUT_STEPS / self._learn.horizon)):
             keys = np.stack([key_data(0, Stream.EVALUATION, index, count=envs)] * seeds)
-            slots, rollout = self._followed(actor, slots, keys, held_out=True)
+            state, rollout = self._followed(actor, state, keys, held_out=True)
             alive = np.asarray(rollout.observation.alive)
             nats -= np.where(alive, rollout.decision.log_probability, 0).sum((1, 2, 3))
             counts += alive.sum((1, 2, 3))
         return np.asarray(nats / np.maximum(counts, 1))
 
     def _followed(
-        self, actor: Actor, slots: ReadState, keys: np.ndarray, *, held_out: bool
+        self, actor: Actor, state: ReadState, keys: np.ndarray, *, held_out: bool
     ) -> tuple[ReadState, Rollout]:
-        cursors, now, after = self._read(slots, keys, held_out=held_out)
-        memory, decision = self._program(actor, slots.memory, _script(now), keys)
-        return ReadState(cursors, memory), _rollout(now, decision, after)
+        cursors, now, after = self._read(state, keys, held_out=held_out)
+        memory, decision = self._program(actor, state.memory, _script(now), keys)
+        return ReadState(cursors, memory), self._rollout(now, decision, after)
 
-    def _read(self, slots: ReadState, keys: np.ndarray, *, held_out: bool) -> Any:
+    def _rollout(self, now: Frames, decision: Decision, after: Frames) -> Rollout:
+        results: Any = map(now.get, RESULTS)
+        successor = take(_observation(after), np.s_[:, -self._learn.kept_successors :])
+        return Rollout(_observation(now), decision, Outcome(*results), successor)
+
+    def _read(self, state: ReadState, keys: np.ndarray, *, held_out: bool) -> Any:
         return stack(
-            self._data.read(own, self._horizon, np.random.default_rng(key), held_out=held_out)
-            for own, key in zip(slots.cursors, keys[:, 0], strict=True)
+            self._data.read(own, self._learn.horizon, np.random.default_rng(key), held_out=held_out)
+            for own, key in zip(np.asarray(state.cursors), keys[:, 0], strict=True)
         )
 
 
@@ -133,8 +130,3 @@ def _observation(frames: Frames) -> Observation:
 
 def _script(frames: Frames) -> Any:
     return _observation(frames), frames["action"], frames["terminated"] | frames["truncated"]
-
-
-def _rollout(now: Frames, decision: Decision, after: Frames) -> Rollout:
-    results: Any = map(now.get, RESULTS)
-    return Rollout(_observation(now), decision, Outcome(*results), _observation(after))

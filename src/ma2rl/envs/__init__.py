@@ -45,6 +45,8 @@ __all__ = [
 AnyEnv = Env[Any] | HostEnv
 TaskSource = str | factories.Factory
 DEFAULTS = RunSettings()
+# A name gives the same object each time, so that the programs compiled for it serve again.
+_compiled_tasks: dict[str, AnyEnv] = {}
 
 
 def make_env(
@@ -54,7 +56,9 @@ def make_env(
     task = Task.parse(text)
     family = families().get(task.family)
     if family and not family.foreign:
-        return _built_in(family, task, text, sides)
+        env = _built_in(family, task, text, sides)
+        shared = sides == ONE_SIDE and not isinstance(env, HostEnv)
+        return _compiled_tasks.setdefault(text, env) if shared else env
 
     def opened(task: Task, text: str = "") -> AnyEnv:
         if family is None:

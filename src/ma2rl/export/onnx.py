@@ -34,7 +34,7 @@ def to_onnx(policy: Policy) -> bytes:
     import_extra("onnx", extra="onnx", needed_for="Export")
     from ma2rl.export.lowering import lower
 
-    step, inputs = functools.partial(_step, policy.actor()), _inputs(policy)
+    step, inputs = functools.partial(_step, policy.deployed_actor()), _inputs(policy)
     with blaming(f"The algorithm {policy.blueprint.algo}", "with symbolic sizes", InputError):
         outputs = list(jax.eval_shape(step, **inputs))
     model = lower(lambda **arrays: list(step(**arrays).values()), inputs, outputs, OPTIONAL)
@@ -47,7 +47,7 @@ def check(content: bytes, policy: Policy) -> float:
     """The model's largest difference from the JAX actor on random tables. Too much is an error."""
     onnxruntime = import_extra("onnxruntime", extra="onnx", needed_for="Export")
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    actor, rng, differences = policy.actor(), np.random.default_rng(0), []
+    actor, rng, differences = policy.deployed_actor(), np.random.default_rng(0), []
     for size in _check_sizes(policy):
         batch, rows, targets = size
         memory = _named("memory", host_zeros(actor.network.blank_memory(rows), batch))
@@ -92,8 +92,10 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
     if not blueprint.algorithm.any_size:
         _, rows, targets = blueprint.size
     targets = targets if blueprint.layout.targeted else 0
-    memory = _named("memory", jax.eval_shape(lambda: policy.networks.actor.blank_memory(rows)))
-    draws = jax.eval_shape(lambda: policy.actor().blank_draws(Size(batch, rows, targets)))
+    memory = _named(
+        "memory", jax.eval_shape(lambda: policy.deployed_actor().network.blank_memory(rows))
+    )
+    draws = jax.eval_shape(lambda: policy.deployed_actor().blank_draws(Size(batch, rows, targets)))
     options = blueprint.layout.own_options + targets
     inputs = {
         "entities": jax.ShapeDtypeStruct((batch, rows, len(blueprint.layout.features)), np.float32),
@@ -189,6 +191,6 @@ def _last_action_column(policy: Policy) -> int | None:
     """Where the memory's one-hot record of the last action begins, if it keeps one."""
     if policy.layout.action_space is not None:
         return None
-    actor = policy.networks.actor
+    actor = policy.deployed_actor().network
     marked = actor.after_action(actor.blank_memory(policy.blueprint.size.rows), jnp.int32(0))
     return next((int(i) for leaf in jax.tree.leaves(marked) for i in np.flatnonzero(leaf)), None)

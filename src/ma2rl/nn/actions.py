@@ -123,6 +123,10 @@ def distribution(space: Space | None, scores: Scores, legal: Legal) -> Distribut
     return Product(tuple(parts), shapes)
 
 
+def perturbed(logits: Scores, perturbation: Scores | None) -> Scores:
+    return logits if perturbation is None else logits + perturbation
+
+
 def epsilon_greedy(values: Scores, legal: Legal, epsilon: Float[Array, ""]) -> Categorical:
     """The best legal action or, with the chance `epsilon`, any legal one."""
     best = jnp.argmax(jnp.where(legal, values, -jnp.inf), axis=-1)

@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that an empty mask gives finite values and gradients.
 MASKED_SCORE = -1e9
@@ -22,6 +22,21 @@ def masked_mean(
     values: Float[Array, "*batch item"], mask: Bool[Array, "*#batch item"]
 ) -> Float[Array, "*batch"]:
     return jnp.where(mask, values, 0.0).sum(-1) / jnp.maximum(mask.sum(-1), 1)
+
+
+@jax.custom_jvp
+def of_rows(values: Float[Array, " row"], rows: Int[Array, " target"]) -> Float[Array, " target"]:
+    """`values[rows]`, with a gradient that is a sum. A scatter would go one number at a time."""
+    return values[rows]
+
+
+@of_rows.defjvp
+def _of_rows_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (values, rows), (change, _) = primals, tangents
+    chosen = jnp.arange(len(values))[:, None] == rows
+    return values[rows], jnp.where(chosen, change[:, None], 0.0).sum(0)
 
 
 def attend(

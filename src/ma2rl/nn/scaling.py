@@ -5,7 +5,7 @@ import dataclasses
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ma2rl.core.types import View
 from ma2rl.nn.layers import parameter
@@ -19,7 +19,7 @@ Rows = Float[Array, "*row feature"]
 
 
 class Scaling(eqx.Module):
-    """Part of a policy, but no gradient moves it: `objectives/calibration.py` fits it."""
+    """Part of a policy, but no gradient moves it: `learners/normalisation.py` fits it."""
 
     origin: Float[Array, " feature"]
     gain: Float[Array, " feature"]
@@ -54,13 +54,6 @@ class Scaling(eqx.Module):
             state=state,
         )
 
-    def misreads(self, view: View) -> Bool[Array, ""]:
-        """Whether a value lies past the bound, or is lost in a column that had never varied."""
-        misread = (view.known[..., None] & self._lost(view.entities)).any()
-        if self.of_state is not None and view.state is not None:
-            misread |= self.of_state._lost(view.state[..., None, :]).any()
-        return misread
-
     def restore(self, scaled: Rows) -> Rows:
         """For rows of other entities."""
         bounded = _bounded(scaled)
@@ -76,12 +69,6 @@ class Scaling(eqx.Module):
         excess = jnp.minimum(jnp.abs(linear - bounded), np.finfo(np.float32).max)
         squashed = bounded + self.tail * jnp.sign(linear) * jnp.log(1 + excess)
         return jnp.where(rows == marker, MARKER_DISTANCE * jnp.sign(marker - origin), squashed)
-
-    def _lost(self, rows: Rows) -> Bool[Array, "*row feature"]:
-        origin, gain, marker = self._by_row(rows.shape[-2])
-        distance = jnp.abs(rows - origin)
-        lost = (distance * gain > BOUND) | ((distance > 0) & (gain == 0))
-        return lost & (rows != marker)
 
     def _by_row(self, rows: int) -> tuple[Rows, Rows, Rows]:
         """Each cell's origin, gain and marker."""

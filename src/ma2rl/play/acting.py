@@ -17,7 +17,7 @@ from ma2rl.core.players import Move, Player
 from ma2rl.core.trees import zero_where
 from ma2rl.core.types import Decision, Layout, Observation, Size, View
 from ma2rl.nn import Scaling, scaled
-from ma2rl.nn.actions import Distribution, distribution, epsilon_greedy
+from ma2rl.nn.actions import Distribution, distribution, epsilon_greedy, perturbed
 
 
 class Draws(eqx.Module):
@@ -25,6 +25,8 @@ class Draws(eqx.Module):
 
     noise: Any
     action: Float[Array, "agent score"]
+    perturbation: Float[Array, "agent score"] | None = None
+    """Added to the logits, to explore."""
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -96,12 +98,18 @@ class Actor(Player):
         if self.reads_ids:
             observation = with_ids(observation, ids)
         output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)
-        policy = self.distribution(output.scores, observation.action_mask)
+        scores = perturbed(output.scores, draws.perturbation)
+        policy = self.distribution(scores, observation.action_mask)
         action = policy.sample(draws.action) if recorded is None else recorded
         next_memory = jax.vmap(self.network.after_action)(next_memory, action)
         noise = draws.noise if output.noise is None else output.noise
-        decision = Decision(memory, noise, action, policy.log_probability(action))
-        return decision, zero_where(~observation.alive, next_memory), output
+        odds = policy.log_probability(action)
+        decision = Decision(memory, noise, action, odds, output.belief, draws.perturbation)
+        if draws.perturbation is not None:
+            plain = self.distribution(output.scores, observation.action_mask)
+            decision = dataclasses.replace(decision, surprise=-plain.log_probability(action))
+        shown = dataclasses.replace(output, belief=None)
+        return decision, zero_where(~observation.alive, next_memory), shown
 
     def overruled(
         self, observation: Observation, memory: Memory, draws: Draws, action: Array

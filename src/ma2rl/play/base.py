@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ma2rl.backend.keys import Stream, key_data
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import Output
 from ma2rl.core.players import Player
-from ma2rl.core.types import Outcome, Rollout
+from ma2rl.core.types import Decision, Outcome, Rollout
 from ma2rl.envs.base import Board
 from ma2rl.play.acting import Actor
 
@@ -62,42 +62,37 @@ class Source(abc.ABC):
         """Stop any simulators. They start again if they are needed."""
 
 
+class Behaviour(NamedTuple):
+    """How one rollout is played."""
+
+    actor: Actor
+    opponent: Actor | None = None
+    """It replaces the task's own, and must have its shapes."""
+    perturbation: Float[Array, "env agent score"] | None = None
+
+
 class Collector(abc.ABC):
-    """Plays one task without end, for training. Its arguments have a leading seed axis."""
+    """Makes one task's rollouts on the host. Its arguments have a leading seed axis."""
 
     @abc.abstractmethod
-    def blank_slots(self, actor: Actor, envs: int) -> Any:
+    def initial_state(self, actor: Actor, envs: int) -> Any:
         """For one seed, what a checkpoint keeps of the episodes under way."""
 
     @abc.abstractmethod
-    def trace(
-        self, actor: Actor, slots: Any, keys: np.ndarray, opponent: Actor | None = None
-    ) -> Rollout:
-        """Prepare to compile, and give a rollout's shapes."""
-
-    @abc.abstractmethod
-    def compile(self) -> None:
-        """May run in another thread."""
+    def compile(self, behaviour: Behaviour, state: Any, keys: np.ndarray) -> Rollout:
+        """Get ready, and give a rollout's shapes."""
 
     @abc.abstractmethod
     def __call__(
-        self,
-        actor: Actor,
-        slots: Any,
-        keys: UInt32[np.ndarray, "seed env 2"],
-        held: Bool[np.ndarray, "seed env"],
-        opponent: Actor | None = None,
+        self, behaviour: Behaviour, state: Any, keys: UInt32[np.ndarray, "seed env 2"]
     ) -> tuple[Any, Rollout]:
-        """Advance every episode by a horizon. Leaves come under the axes `seed time env`.
-
-        Where `held`, the actor gets the same noise at every step. An `opponent` replaces the
-        task's own, and must have its shapes.
-        """
+        """Advance every episode by a horizon. Leaves come under the axes `seed time env`."""
 
 
 def bare(rollout: Rollout, player: Player) -> Rollout:
-    meant = player.meant(rollout.decision)
-    decision = dataclasses.replace(rollout.decision, memory=None, noise=None, action=meant)
+    decision = Decision(
+        None, None, player.meant(rollout.decision), rollout.decision.log_probability
+    )
     return dataclasses.replace(rollout.reporting({}), decision=decision)
 
 

@@ -3,30 +3,28 @@
 import functools
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from ma2rl.backend import runtime
 from ma2rl.backend.branching import rarely
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import as_key
-from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement
-from ma2rl.backend.programs import Program
 from ma2rl.backend.slices import in_slices
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Player
-from ma2rl.core.settings import LearnSettings
 from ma2rl.core.spaces import decode
-from ma2rl.core.trees import host_zeros, merge_axes, over, take, zero_where
+from ma2rl.core.trees import over, take, zero_where
 from ma2rl.core.types import Rollout
 from ma2rl.envs import Env
 from ma2rl.play import base
-from ma2rl.play.acting import Actor
-from ma2rl.play.base import Collector, Kept, Results, Source, Step, bare, episode_keys, never_ended
+from ma2rl.play.base import Kept, Results, Source, Step, bare, episode_keys, never_ended
 
 # Episodes run in batches of about this many rows, which bounds the memory taken.
 ROWS_PER_BATCH = 50_000
@@ -37,8 +35,8 @@ KEPT_SHARE = 0.125
 STRETCH = 5
 
 
-class Slot(eqx.Module):
-    """One of the parallel episodes, between steps. All zeros is a slot yet to start."""
+class Runner(eqx.Module):
+    """One of the parallel episodes, between steps. All zeros is one that has yet to start."""
 
     env_state: Any
     memory: Memory
@@ -56,96 +54,43 @@ class Keys(eqx.Module):
     player: PRNGKeyArray
 
 
-def play(env: Env[Any], player: Player, slots: Slot, keys: Keys) -> tuple[Slot, Step]:
-    def advance(slot: Slot, inputs: tuple[Keys, Any]) -> tuple[Slot, Step]:
-        (key, draws), state = inputs, slot.env_state
+def play(
+    env: Env[Any],
+    player: Player,
+    runners: Runner,
+    keys: Keys,
+    perturbation: Float[Array, "env agent score"] | None = None,
+    *,
+    successors: bool = True,
+) -> tuple[Runner, Step]:
+    def advance(runner: Runner, inputs: tuple[Keys, Any]) -> tuple[Runner, Step]:
+        (key, draws), state = inputs, runner.env_state
         if key.reset is not None:
-            state = _running_state(env, slot, key.reset)
+            state = _running_state(env, runner, key.reset)
         observation, board = env.observe(key.observe, state), env.board(state)
-        decision, memory, output = player(observation, slot.memory, draws)
+        decision, memory, output = player(observation, runner.memory, draws)
         state, outcome = env.step(key.step, state, decode(env.layout.action_space, decision.action))
-        kept = Rollout(observation, decision, outcome, env.observe(key.successor, state))
+        successor: Any = env.observe(key.successor, state) if successors else None
+        kept = Rollout(observation, decision, outcome, successor)
         step = Step(kept, output, env.enemy_targets(state), (board, env.board(state)))
-        return Slot(state, zero_where(outcome.done, memory), ~outcome.done), step
+        return Runner(state, zero_where(outcome.done, memory), ~outcome.done), step
 
     draws = over(2, lambda key: player.draw(key, env.size))(keys.player)
+    if perturbation is not None:
+        draws = replace(draws, perturbation=jax.lax.broadcast(perturbation, keys.player.shape[:1]))
     rows = env.size.agents * env.size.rows
-    advance_all = in_slices(for_cpu(jax.vmap(advance)), len(slots.running), rows)
-    return jax.lax.scan(advance_all, slots, (keys, draws))
+    advance_all = in_slices(for_cpu(jax.vmap(advance)), len(runners.running), rows)
+    return jax.lax.scan(advance_all, runners, (keys, draws))
 
 
-def _running_state(env: Env[Any], slot: Slot, key: PRNGKeyArray) -> Any:
+def _running_state(env: Env[Any], runner: Runner, key: PRNGKeyArray) -> Any:
     if env.resets_rarely:
-        return rarely(~slot.running, env.reset, (key,), slot.env_state)
-    return jax.lax.cond(slot.running, lambda: slot.env_state, lambda: env.reset(key))
+        return rarely(~runner.running, env.reset, (key,), runner.env_state)
+    return jax.lax.cond(runner.running, lambda: runner.env_state, lambda: env.reset(key))
 
 
-def collect(
-    env: Env[Any],
-    horizon: int,
-    chunk: int,
-    actor: Actor,
-    slots: Slot,
-    keys: UInt32[Array, "env 2"],
-    held: Bool[Array, " env"] | bool = False,
-    opponent: Actor | None = None,
-) -> tuple[Slot, Rollout]:
-    """Of the memory, it keeps what each chunk starts with. An update recomputes the rest."""
-    env = env if opponent is None else env.against(opponent)
-
-    def play_chunk(slots: Slot, keys: Keys) -> tuple[Slot, Rollout]:
-        after, steps = play(env, actor, slots, keys)
-        return after, steps.kept.remembering(take(slots.memory, None))
-
-    split = jax.vmap(lambda key: jax.random.split(key, (horizon, 5)), out_axes=2)
-    by_use = split(as_key(keys))
-    *for_env, for_actor = (by_use[:, use] for use in range(5))
-    by_step = *for_env, jnp.where(held, for_actor[:1], for_actor)
-    by_chunk = Keys(*(each.reshape(-1, chunk, len(keys)) for each in by_step))
-    slots, chunks = jax.lax.scan(play_chunk, slots, by_chunk)
-    return slots, merge_axes(chunks, 0)
-
-
-def first_slot(env: Env[Any], player: Player, key: PRNGKeyArray) -> Slot:
-    return Slot(env.reset(key), player.blank_memory(env.size), jnp.array(True))
-
-
-class CompiledCollector(Collector):
-    def __init__(self, env: Env[Any], learn: LearnSettings, placement: Placement) -> None:
-        self._env = env
-        self._program: Any = placement.program(
-            functools.partial(collect, env, learn.horizon, learn.chunk),
-            inputs=(SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED),
-            outputs=(BY_ENV, BY_TIME_AND_ENV),
-        )
-
-    def blank_slots(self, actor: Actor, envs: int) -> Slot:
-        key: Any = np.zeros(2, np.uint32)
-        slot = jax.eval_shape(lambda: first_slot(self._env, actor, as_key(key)))
-        slots: Slot = host_zeros(slot, envs)
-        return slots
-
-    def trace(
-        self, actor: Actor, slots: Slot, keys: np.ndarray, opponent: Actor | None = None
-    ) -> Rollout:
-        held = np.zeros(keys.shape[:2], bool)
-        self._program = self._program.lower(actor, slots, keys, held, opponent)
-        shapes: Rollout = self._program.out_info[1]
-        return shapes
-
-    def compile(self) -> None:
-        self._program = self._program.compile()
-
-    def __call__(
-        self,
-        actor: Actor,
-        slots: Slot,
-        keys: np.ndarray,
-        held: np.ndarray,
-        opponent: Actor | None = None,
-    ) -> tuple[Slot, Rollout]:
-        result: tuple[Slot, Rollout] = self._program(actor, slots, keys, held, opponent)
-        return result
+def first_runner(env: Env[Any], player: Player, key: PRNGKeyArray) -> Runner:
+    return Runner(env.reset(key), player.blank_memory(env.size), jnp.array(True))
 
 
 class CompiledSource(Source):
@@ -154,7 +99,7 @@ class CompiledSource(Source):
     def __init__(self, env: Env[Any]) -> None:
         self._env = env
         self._start, self._outcomes, self._experience, self._whole_step = (
-            Program(functools.partial(function, env))
+            runtime.jit(functools.partial(function, env))
             for function in (_start, _outcomes, _experience, _whole_step)
         )
 
@@ -174,7 +119,7 @@ class CompiledSource(Source):
         """Nothing runs outside compiled code."""
 
     def _in_batches(
-        self, program: Program, player: Player, episodes: range, seed: int, share: float = 1.0
+        self, program: Any, player: Player, episodes: range, seed: int, share: float = 1.0
     ) -> Iterator[tuple[Int[np.ndarray, " step"], Any]]:
         agents, rows, _ = max(self._env.size, self._env.other_side or self._env.size)
         most = max(1, int(share * min(ROWS_PER_BATCH // (agents * rows), MAX_BATCH)))
@@ -187,7 +132,7 @@ class CompiledSource(Source):
                 yield np.broadcast_to(batch, counted.shape)[counted], take(kept, counted)
 
     def _to_the_end(
-        self, program: Program, player: Player, keys: np.ndarray
+        self, program: Any, player: Player, keys: np.ndarray
     ) -> Iterator[tuple[Bool[np.ndarray, "time env"], Any]]:
         """Stretches of steps, each with whether its episodes were still running."""
         player = jax.device_put(player)
@@ -202,23 +147,23 @@ class CompiledSource(Source):
             ended, steps = ends[-1], steps + len(done)
 
 
-Underway = tuple[Slot, PRNGKeyArray]
-"""Each episode's slot, and the key from which its later ones are split."""
+Underway = tuple[Runner, PRNGKeyArray]
+"""Each episode's runner, and the key from which its later ones are split."""
 
 
 def _start(env: Env[Any], player: Player, keys: UInt32[Array, "env 2"]) -> Underway:
     def start(key: Array) -> Underway:
         chain, reset_key = jax.random.split(as_key(key))
-        return first_slot(env, player, reset_key), chain
+        return first_runner(env, player, reset_key), chain
 
     return jax.vmap(start)(keys)
 
 
 def _stretch(env: Env[Any], player: Player, state: Underway, length: int) -> tuple[Underway, Step]:
-    slots, chains = state
+    runners, chains = state
     chains, keys = jax.vmap(functools.partial(_unwound, length), out_axes=(0, 1))(chains)
-    slots, steps = play(env, player, slots, keys)
-    return (slots, chains), steps
+    runners, steps = play(env, player, runners, keys)
+    return (runners, chains), steps
 
 
 def _outcomes(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Any]:

@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from ma2rl.backend import runtime
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import SHARED, Placement
-from ma2rl.backend.programs import Program
+from ma2rl.backend.programs import program
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Move, Player
 from ma2rl.core.settings import LearnSettings, RunSettings
@@ -27,7 +28,17 @@ from ma2rl.envs.records import step_dtype, unpacked
 from ma2rl.envs.workers.simulators import NO_EPISODE, SEED_LIMIT, Simulators
 from ma2rl.play import base
 from ma2rl.play.acting import Actor
-from ma2rl.play.base import Collector, Kept, Results, Source, Step, bare, episode_keys, never_ended
+from ma2rl.play.base import (
+    Behaviour,
+    Collector,
+    Kept,
+    Results,
+    Source,
+    Step,
+    bare,
+    episode_keys,
+    never_ended,
+)
 
 # Enough to share a step's overhead among light simulators, and few enough for heavy ones.
 COPIES = 8
@@ -41,20 +52,24 @@ def _move(
     restarted: Bool[Array, ""],
     key: UInt32[Array, " 2"],
     time: Int[Array, ""] | None,
+    perturbation: Float[Array, "agent score"] | None,
 ) -> Move:
     """`time` is for a key that serves a whole episode."""
     own = as_key(key) if time is None else jax.random.fold_in(as_key(key), time)
-    return player(observation, zero_where(restarted, memory), player.draw(own, size))
+    draws = player.draw(own, size)
+    if perturbation is not None:
+        draws = dataclasses.replace(draws, perturbation=perturbation)
+    return player(observation, zero_where(restarted, memory), draws)
 
 
 def _all_move(size: Size, *inputs: Any) -> Move:
-    each = jax.vmap(functools.partial(_move, size), in_axes=(None, 0, 0, 0, 0, 0))
+    each = jax.vmap(functools.partial(_move, size), in_axes=(None, *[0] * 6))
     move: Move = for_cpu(each)(*inputs)
     return move
 
 
 def _unwatched_move(size: Size, *inputs: Any) -> Move:
-    decision, memory, _ = _all_move(size, *inputs, None)
+    decision, memory, _ = _all_move(size, *inputs)
     return decision, memory, None
 
 
@@ -96,52 +111,43 @@ class HostedCollector(Collector):
     def __init__(self, simulators: Simulators, task: int, seeds: int, learn: LearnSettings) -> None:
         self._simulators, self._task, self._learn = simulators, task, learn
         self._size, self._started = simulators.envs[task].size, False
-        # A step is too little work to share among devices.
-        self._program: Any = Placement(1, seeds).program(
-            functools.partial(_unwatched_move, self._size), inputs=SHARED, outputs=SHARED
-        )
+        self._placement = Placement(1, seeds)  # A step is too little work to share among devices.
 
-    def blank_slots(self, actor: Actor, envs: int) -> None:
+    def initial_state(self, actor: Actor, envs: int) -> None:
         return None
 
-    def trace(
-        self, actor: Actor, slots: None, keys: np.ndarray, opponent: Actor | None = None
-    ) -> Rollout:
-        self._simulators.start()  # Workers load while programs compile.
+    def compile(self, behaviour: Behaviour, state: None, keys: np.ndarray) -> Rollout:
+        actor, _, noise = behaviour
         memory = jax.eval_shape(lambda: take(actor, 0).blank_memory(self._size))
         self._copies = Copies(self._simulators, self._task, keys.shape[:2], memory)
         observation, *rest = self._copies.situation()
-        self._program = self._program.lower(actor, observation, *rest, keys)
+        move = functools.partial(_unwatched_move, self._size)
+        self._program = program(
+            self._placement, move, SHARED, SHARED, actor, observation, *rest, keys, None, noise
+        )
         records = np.zeros(keys.shape[:2], step_dtype(self._simulators.envs[self._task]))
         outcome = unpacked(Outcome, records["outcome"])
-        step = Rollout(observation, self._program.out_info[0], outcome, observation)
+        step = Rollout(observation, self._program.shapes[0], outcome, observation)
         return self._joined([step] * self._learn.horizon, _stacked_shape)
 
-    def compile(self) -> None:
-        self._program = self._program.compile()
-
-    def __call__(
-        self,
-        actor: Actor,
-        slots: None,
-        keys: np.ndarray,
-        held: np.ndarray,
-        opponent: Actor | None = None,
-    ) -> tuple[None, Rollout]:
+    def __call__(self, behaviour: Behaviour, state: None, keys: np.ndarray) -> tuple[None, Rollout]:
+        actor, opponent, noise = behaviour
         shape = (self._learn.horizon + 1, keys.shape[1], 3)
         generators = [np.random.default_rng(own.ravel()) for own in keys]
         draws = np.stack([rng.integers(2**32, size=shape, dtype="u4") for rng in generators], 1)
         step_keys, episode_seeds = draws[..., :2], draws[..., 2].astype(int) % SEED_LIMIT
-        step_keys = np.where(held[..., None], step_keys[0], step_keys)
         if not self._started:
             self._copies.begin(episode_seeds[-1])
             self._started = True
         if opponent is not None:
             by_seed = [jax.tree.leaves(take(opponent, seed)) for seed in range(len(keys))]
             self._simulators.face(self._task, [own for own in by_seed for _ in keys[0]])
-        actor = jax.device_put(actor, self._program.input_shardings[0][0])
+        move = self._program.compiled
+        actor = jax.device_put(actor, move.input_shardings[0][0])
         steps = [
-            self._copies.step(lambda *seen, key=key: self._program(actor, *seen, key), seeds).kept
+            self._copies.step(
+                lambda *seen, key=key: move(actor, *seen, key, None, noise), seeds
+            ).kept
             for key, seeds in zip(step_keys[:-1], episode_seeds[:-1], strict=True)
         ]
         # A step lacks the numbers that none of its episodes reported.
@@ -150,10 +156,14 @@ class HostedCollector(Collector):
         return None, self._joined(steps, lambda *leaves: np.stack(leaves, axis=1))
 
     def _joined(self, steps: list[Rollout], stack: Callable[..., Any]) -> Rollout:
-        """With the memory that each chunk starts with, as a compiled task's rollout has it."""
+        """With the memories and successors that training keeps."""
         starts = (step.decision.memory for step in steps[:: self._learn.chunk])
-        rollout: Rollout = jax.tree.map(stack, *(step.remembering(None) for step in steps))
-        return rollout.remembering(jax.tree.map(stack, *starts))
+        ends = (step.successor for step in steps[-self._learn.kept_successors :])
+        omitted: Any = None
+        lean = (dataclasses.replace(step.remembering(None), successor=omitted) for step in steps)
+        rollout, memory, successor = (jax.tree.map(stack, *each) for each in (lean, starts, ends))
+        whole: Rollout = dataclasses.replace(rollout.remembering(memory), successor=successor)
+        return whole
 
 
 def _stacked_shape(first: Any, *others: Any) -> jax.ShapeDtypeStruct:
@@ -165,7 +175,7 @@ class HostedSource(Source):
 
     def __init__(self, env: HostEnv, run: RunSettings) -> None:
         self._env, self._run = env, run
-        self._move = Program(functools.partial(_all_move, env.size))
+        self._move = runtime.jit(functools.partial(_all_move, env.size))
         self._simulators: Simulators | None = None
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
@@ -210,7 +220,7 @@ class HostedSource(Source):
         copies.begin(seeds[episode])
 
         def move(*situation: Any) -> Any:
-            return self._move(player, *situation, keys[episode], time)
+            return self._move(player, *situation, keys[episode], time, None)
 
         while (episode < episodes).any():
             step = copies.step(move, seeds[episode + count])

@@ -29,6 +29,7 @@ class Position:
     seeds: int = 0
     data: str = ""
     """The fingerprint of the recorded play that it learns from."""
+    format: int = CHECKPOINT_FORMAT.version
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _read(path: Path) -> Checkpoint:
     if not all(array.all() for name, array in arrays.items() if _is_adams_count(name)):
         raise DamagedFileError(f"{path} is damaged: it ends in zeros.")
     try:
-        position = Position(**metadata["position"])
+        position = Position(**metadata["position"] | {"format": metadata["format"]})
     except (KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} does not say how far its run had come.") from error
     described = metadata.get("blueprint")
@@ -82,4 +83,4 @@ def _read(path: Path) -> Checkpoint:
 
 
 def _is_adams_count(name: str) -> bool:
-    return name.startswith("learner.optimisers.") and name.endswith(".count")
+    return "learner.optimisers." in name and name.endswith(".count")

@@ -1,5 +1,6 @@
 """What earlier formats meant, in today's terms. Files are upgraded as they are read."""
 
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -9,15 +10,14 @@ Arrays = dict[str, np.ndarray]
 Expected = Mapping[str, Any]
 """By name, something with the shape and type that today's format has."""
 
-# Each format lacked these settings, and behaved as they say.
-IMPLIED_BY_FORMAT_2 = {"agent_ids": False}
+# What each format did by default, where today's default is another.
+IMPLIED_BY_FORMAT_2 = {"agent_ids": False, "squad": 6}
 IMPLIED_BY_FORMAT_1 = IMPLIED_BY_FORMAT_2 | {
     "tracks": False,
     "hidden_norm": False,
     "scale_features": False,
     "truncation": "bootstrap",
     "centre_rewards": False,
-    "held_noise": 0.0,
     "squad": 0,
     "breakout": False,
 }
@@ -26,15 +26,40 @@ LATER_SETTINGS = (
     *("eval_sample", "reward", "team", "opponent"),
     *("data", "imitation", "imitation_temperature", "imitation_weight"),
 )
-# Its value normaliser never used a smaller variance.
+# Format 2 had these, for mechanisms that have gone.
+REMOVED_SETTINGS = ("held_noise",)
+# Format 1's value normaliser never used a smaller variance.
 FORMAT_1_MIN_VARIANCE = 0.01
 # The arrays that format 2 lacked.
 ADDED_TO_SCALING = (".tail", ".own_origin", ".own_gain")
+NEW_IN_CHECKPOINT = re.compile(
+    r"^\d+\.(key|updates|runners|earned|breakout\.(kept|shaped)|learner\.filter_optimisers"
+    r"|statistics\.\d+\.(?!levels\.(?!size))|learner\.advantages\.\d+\.(memory|deviation))"
+)
+# Of the names that began with "learner."
+RENAMED_IN_CHECKPOINT = (
+    (r"optimisers.0.1", "learner.optimisers.actor"),
+    (r"optimisers.1.1", "learner.optimisers.critic"),
+    (r"histories.(\d+).normaliser.reward_origin", r"statistics.\1.mean_reward"),
+    (r"histories.(\d+).(longest|levels)", r"statistics.\1.\2"),
+    (r"histories.(\d+).lesson", r"learner.advantages.\1.deviation"),
+    (r"histories", "learner.advantages"),
+    (r"scaling", "scaling"),
+)
 
 
 def upgraded_settings(values: Mapping[str, Any], version: int) -> dict[str, Any]:
     implied: dict[int, Any] = {1: IMPLIED_BY_FORMAT_1, 2: IMPLIED_BY_FORMAT_2}
-    return {**implied.get(version, {}), **values}
+    return {**implied.get(version, {}), **without_removed_settings(values)}
+
+
+def without_removed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A study that compares several values of one keeps it, and so is refused."""
+    return {
+        name: value
+        for name, value in values.items()
+        if name.replace("-", "_") not in REMOVED_SETTINGS or isinstance(value, list)
+    }
 
 
 def upgraded_architecture(
@@ -68,19 +93,16 @@ def policy_from_format_1(arrays: Arrays, expected: Expected) -> Arrays:
 
 def checkpoint_from_format_1(arrays: Arrays, expected: Expected) -> Arrays:
     """Each task gets a copy of the one value normaliser, and new state starts at zero."""
-    upgraded = _zeros(expected, ".clock", ".elapsed", ".longest", ".lesson", ".reward_origin")
-    clock_weights = sum(array.size for array in _zeros(expected, ".clock").values())
+    upgraded = {name[2:]: zeros for name, zeros in _zeros(expected, ".clock").items()}
+    clock_weights = sum(array.size for array in upgraded.values())
     for name, array in arrays.items():
         if name.startswith("learner.normaliser."):
             if name.endswith(".variance"):
                 array = np.maximum(array, np.float32(FORMAT_1_MIN_VARIANCE))
-            copies = _zeros(expected, name.removeprefix("learner"))
-            upgraded |= {copy: zeros + array for copy, zeros in copies.items()}
+            for copy, zeros in _zeros(expected, name.removeprefix("learner")).items():
+                upgraded[copy[2:].replace("advantages", "histories")] = zeros + array
         elif name in ("learner.optimisers.1.1.mu", "learner.optimisers.1.1.nu"):
             upgraded[name] = np.pad(array, (0, clock_weights))  # They are the critic's last.
-        elif array.dtype == np.uint32 and name in expected and array.ndim:
-            # A key in a user's state had four words, and the standard kind has two.
-            upgraded[name] = array[..., : expected[name].shape[-1]]
         else:
             upgraded[name] = array
     return upgraded
@@ -93,9 +115,21 @@ def scaling_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
 
 
 def checkpoint_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
-    """Nor did a breakout keep a policy to fall back on."""
-    added = (name for name in expected if "breakout.kept" in name or "breakout.shaped" in name)
-    return _zeros(expected, *added) | scaling_from_format_2(arrays, expected)
+    """All that was learned is kept. The episodes under way start again."""
+    upgraded = _zeros(expected, *filter(NEW_IN_CHECKPOINT.search, expected))
+    for old, array in arrays.items():
+        kin = re.match(r"kin\.(\d+)\.", old)
+        family, name = (int(kin[1]) + 1, old[kin.end() :]) if kin else (0, old)
+        if name.startswith(("slots.", "carries.")):
+            continue
+        for pattern, replacement in RENAMED_IN_CHECKPOINT:
+            name = re.sub(f"^learner.{pattern}", replacement, name)
+        upgraded[f"{family}.{name}"] = array
+        if name.endswith(".normaliser.weight"):  # The mean reward shared it.
+            upgraded[f"{family}.statistics.{name.split('.')[2]}.weight"] = array
+        if name == "breakout.spread":
+            upgraded[f"{family}.breakout.deviation"] = upgraded.pop(f"{family}.{name}")
+    return scaling_from_format_2(upgraded, expected)
 
 
 def _zeros(expected: Expected, *endings: str) -> Arrays:

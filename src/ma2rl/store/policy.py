@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
+from ma2rl.algorithms.packing import with_packed_memory
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import as_key
 from ma2rl.core.network import ActorCritic
@@ -82,6 +83,11 @@ class Policy:
             exploration,
             self.blueprint.reads_ids,
         )
+
+    def deployed_actor(self, *, sample: bool | None = None) -> Actor:
+        """For callers who carry the memory themselves, and so get it as one array."""
+        actor = self.actor(sample=sample)
+        return dataclasses.replace(actor, network=with_packed_memory(actor.network))
 
     @property
     def layout(self) -> Layout:
@@ -176,11 +182,12 @@ class Policy:
     @functools.cached_property
     def _actors(self) -> tuple[Actor, Actor]:
         """Greedy and sampling, on the device, so that a step does not copy the weights."""
-        return jax.device_put(self.actor(sample=False)), jax.device_put(self.actor(sample=True))
+        greedy, sampling = (self.deployed_actor(sample=each) for each in (False, True))
+        return jax.device_put(greedy), jax.device_put(sampling)
 
     @functools.cached_property
     def _memory_shapes(self) -> Callable[[int], Any]:
-        actor = self.networks.actor
+        actor = self.deployed_actor().network
         return functools.cache(lambda rows: jax.eval_shape(lambda: actor.blank_memory(rows)))
 
 

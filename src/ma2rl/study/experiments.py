@@ -13,6 +13,7 @@ from ma2rl.core.fields import converted
 from ma2rl.core.paths import PathLike, user_path
 from ma2rl.core.settings import FIELDS
 from ma2rl.core.toml import located, read_toml
+from ma2rl.store.migrations import without_removed_settings
 from ma2rl.study.variants import Choices, value_text
 from ma2rl.training.settings import BUILT_IN_FIELDS
 
@@ -154,7 +155,7 @@ def _merged(studies: Sequence[_Study]) -> dict[str, Any]:
 def _read_values(table: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     spellings: dict[str, str] = {}
-    for key, value in table.items():
+    for key, value in without_removed_settings(table).items():
         name = PLURALS.get(key, key.replace("-", "_"))
         if spellings.setdefault(name, key) != key:
             raise InputError(f"Give {spellings[name]} or {key}, not both.")

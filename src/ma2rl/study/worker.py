@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ma2rl.core import own_code
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.training.lock import wait_until_unlocked
 from ma2rl.training.settings import Settings
@@ -111,7 +110,6 @@ def _environment(order: Order) -> dict[str, str]:
 def _main(cores: Sequence[int]) -> None:
     if cores:  # Before JAX starts its threads, which inherit this.
         os.sched_setaffinity(0, cores)
-    own_code.set_alone(True)
     order = Order(**json.loads(sys.stdin.buffer.readline()))
 
     from ma2rl.training.loop import train

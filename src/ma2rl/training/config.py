@@ -15,7 +15,12 @@ from ma2rl.core.fields import converted, fields_of
 from ma2rl.core.paths import PathLike, user_path
 from ma2rl.core.settings import FIELDS, MACHINE_SETTINGS, RunSettings
 from ma2rl.core.toml import located, read_toml
-from ma2rl.store.migrations import fine_tunes_keep_sides, format_1_defaults, upgraded_settings
+from ma2rl.store.migrations import (
+    fine_tunes_keep_sides,
+    format_1_defaults,
+    upgraded_settings,
+    without_removed_settings,
+)
 from ma2rl.training.settings import BUILT_IN_FIELDS, Settings, may_be_plug_in, precheck
 
 CONFIG_FILE = "config.toml"
@@ -28,6 +33,7 @@ def read_config(path: PathLike, overrides: Mapping[str, Any] | None = None) -> d
     """`overrides` may name the algorithm whose settings the file holds."""
     values, version = read_toml(path, CONFIG_FORMAT)
     with located(path):
+        values = without_removed_settings(values)
         values = precheck(values, plug_in=may_be_plug_in(values, overrides or {}))
     return upgraded_settings(values, version)
 

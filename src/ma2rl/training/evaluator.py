@@ -25,6 +25,10 @@ class Evaluator:
         count = self._run.eval_count
         return made * count // total > (made - 1) * count // total
 
+    def updates_until_due(self, made: int, total: int) -> int:
+        count = self._run.eval_count
+        return -(-(made * count // total + 1) * total // count) - made
+
     def play(self, policy: Policy, seed: int) -> dict[str, list[Episodes]]:
         """Each task's episodes, under the keys that the metrics give to each mode of play."""
         modes = {"eval": False} | ({"eval_sampled": True} if self._run.eval_sample else {})

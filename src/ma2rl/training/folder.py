@@ -36,10 +36,10 @@ from ma2rl.store.file import POLICY_FORMAT, read_blueprint
 from ma2rl.store.migrations import LATER_SETTINGS
 from ma2rl.training.best import BEST_FILE
 from ma2rl.training.config import CONFIG_FILE, CONFIG_FORMAT, METRICS_FILE, read_config, same_policy
+from ma2rl.training.families import States
 from ma2rl.training.opponents import Opener
 from ma2rl.training.settings import Settings
 from ma2rl.training.task_file import TaskFile
-from ma2rl.training.trainer import TrainState
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class RunFolder:
         if damage := self.policy_damage():
             yield f"{damage} It will be written anew from the checkpoint."
 
-    def restore(self, template: TrainState) -> TrainState:
+    def restore(self, template: States) -> States:
         checkpoint = self.checkpoint()
         assert checkpoint, "Only a run that has saved is restored."
         return CHECKPOINT_FORMAT.read_tree(checkpoint.path, template)
@@ -165,7 +165,7 @@ class RunFolder:
         with (self.path / METRICS_FILE).open("ab") as file:
             file.write(_text(line))
 
-    def save_checkpoint(self, state: TrainState, position: Position, blueprint: Blueprint) -> None:
+    def save_checkpoint(self, state: States, position: Position, blueprint: Blueprint) -> None:
         with (self.path / METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
         save_checkpoint(self.path, state, position, blueprint)

@@ -1,24 +1,26 @@
 """Everything that can be wrong with a run's tasks and sizes, found before anything is written."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
-from ma2rl.algorithms.base import recipe_of
+from ma2rl.algorithms.base import update_config
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic
-from ma2rl.core.settings import RewardMode
+from ma2rl.core.settings import STEPS_PER_DEFAULT_UPDATE, RewardMode
 from ma2rl.data.reading import Recorded, fingerprint, open_data
 from ma2rl.envs import AnyEnv
 from ma2rl.envs.ranges import RANGE
-from ma2rl.objectives.base import Recipe
+from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.groups import group_tasks
 from ma2rl.store import Blueprint, Policy
 from ma2rl.store.blueprint import MAX_FAMILIES
 from ma2rl.training.config import MAX_TASKS
-from ma2rl.training.limits import check_memory, check_memory_to_play
+from ma2rl.training.limits import check_memory_to_play, check_rollouts_fit
 from ma2rl.training.opponents import EnvMaker
 from ma2rl.training.settings import Settings
 from ma2rl.training.tensorboard import import_tensorboard
@@ -62,7 +64,7 @@ class FamilyJob:
                     f"reward = own needs a reward for each agent, and {task} has one for the team."
                 )
         job = FamilyJob(settings, envs, recorded, blueprint, blueprint.build_within())
-        if recorded and job.recipe.objective.for_recorded_play is None:
+        if recorded and not blueprint.algorithm.objective.imitates:
             raise InputError(
                 f"{blueprint.algo} cannot learn from recorded play. "
                 "Use an algorithm that learns by PPO."
@@ -78,6 +80,11 @@ class FamilyJob:
         return _wants_ids(self.settings, self.sources)
 
     @property
+    def may_break_out(self) -> bool:
+        wanted = self.settings.own.get("breakout", False) and not self.settings.run.self_play
+        return wanted and any(each.has_wins for each in self.sources)
+
+    @property
     def levelled(self) -> list[int]:
         """The sources that are ranges. An `initial_value` is in the task's own terms."""
         learn = self.settings.learn
@@ -91,13 +98,24 @@ class FamilyJob:
         return self.sources[0].adaptation.reward if chosen == "auto" else chosen
 
     @property
-    def recipe(self) -> Recipe:
-        learn, space = (
-            replace(self.settings.learn, reward=self.reward),
-            self.blueprint.layout.action_space,
+    def steps_per_update(self) -> int:
+        learn, tasks = self.settings.learn, len(self.sources)
+        return tasks * learn.envs_per_task(tasks) * learn.horizon
+
+    def update_config(self, updates: int = 1) -> UpdateConfig:
+        """For a run of so many `updates`."""
+        learn, sizes = self.settings.learn, [each.size for each in self.sources]
+        tuning = bool(self.settings.run.init_from)  # Then the critic has its values already.
+        return update_config(
+            self.blueprint.algorithm,
+            replace(learn, reward=self.reward, initial_value=learn.initial_value * (not tuning)),
+            self.settings.own,
+            space=self.blueprint.layout.action_space,
+            groups=group_tasks(sizes, range(len(self.envs), len(sizes)), self.levelled),
+            steps_per_update=self.steps_per_update,
+            total_steps=updates * self.steps_per_update,
+            warmup_steps=tuning * learn.warmup_updates * STEPS_PER_DEFAULT_UPDATE,
         )
-        recipe = recipe_of(self.blueprint.algorithm, learn, self.settings.own, space)
-        return replace(recipe, reads_ids=self.blueprint.reads_ids)
 
     def against_itself(self, make_env: EnvMaker) -> "FamilyJob":
         stand_in = Policy(self.blueprint, self.shapes, self.blueprint.scaling())
@@ -155,6 +173,14 @@ class Job:
         return replace(job, families={n: x.against_itself(make_env) for n, x in families.items()})
 
     @property
+    def steps_per_update(self) -> int:
+        return sum(each.steps_per_update for each in self.families.values())
+
+    @property
+    def updates(self) -> int:
+        return math.ceil(self.settings.run.steps / self.steps_per_update)
+
+    @property
     def eval_envs(self) -> dict[str, AnyEnv]:
         return {task: self.envs[task] for task in self.settings.run.eval_tasks}
 
@@ -165,7 +191,7 @@ class Job:
     def check_memory(self, seeds: int = 1) -> None:
         for each in self.families.values():
             sizes = [source.size for source in each.sources]
-            check_memory(self.settings, each.shapes, sizes, each.blueprint.network_layout, seeds)
+            check_rollouts_fit(self.settings, sizes, each.blueprint.network_layout, seeds)
         for task, env in self.eval_envs.items():
             own = self.families[env.layout.family]
             features = len(own.blueprint.network_layout.features)

@@ -1,4 +1,4 @@
-"""The memory that a run will take, estimated from shapes so that it can be refused in time."""
+"""Refusing a run that would not fit in memory, before that memory is taken."""
 
 import contextlib
 import math
@@ -11,77 +11,62 @@ import jax
 import numpy as np
 import proclimits
 
-from ma2rl.backend.placement import device_count
+from ma2rl.backend.placement import Placement, device_count
 from ma2rl.core.errors import InputError, TrainingError
-from ma2rl.core.network import ActorCritic, Network
+from ma2rl.core.network import Network
 from ma2rl.core.types import Layout, Size, View
-from ma2rl.objectives.groups import group_tasks
 from ma2rl.play.compiled import ROWS_PER_BATCH
-from ma2rl.training.opponent_pool import POOL_SIZE
 from ma2rl.training.settings import Settings
 
 GIB = 2**30
-# An update holds each table as an observation and as a successor, and one copy cut into chunks.
-TABLE_COPIES = 3
-# Weights, gradients and Adam's two moments, before and after an update.
-WEIGHT_COPIES = 8
-# The pool of self-play, its successor, and that one stacked by seed.
-POOL_COPIES = 3
+# An update holds at least a rollout's observations, and a normalised copy.
+TABLE_COPIES = 2
 OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
-def check_memory(
-    settings: Settings, networks: ActorCritic, sizes: Sequence[Size], layout: Layout, seeds: int
+def check_rollouts_fit(
+    settings: Settings, sizes: Sequence[Size], layout: Layout, seeds: int
 ) -> None:
-    devices = device_count(settings.learn, len(sizes), settings.run.devices)
-    available = available_memory() * (devices if _accelerator_memory() else 1)
-    needed = seeds * memory_needed(settings, networks, sizes, layout, exact=False)
-    if needed > available:  # Tracing the networks takes a moment, which a small run is spared.
-        needed = seeds * memory_needed(settings, networks, sizes, layout, exact=True)
-    if needed > available:
-        learn, agents = settings.learn, max(size.agents for size in sizes)
-        raise InputError(
-            f"Training {agents:,} agents in {learn.envs:,} envs over a horizon of {learn.horizon:,}"
-            f"{f' for {seeds:,} seeds' if seeds > 1 else ''} needs about {needed / GIB:,.1f} GiB "
-            f"of memory, and there are {available / GIB:,.1f} GiB. Lower envs or horizon, raise "
-            "minibatches, or train a smaller team: its policy also plays larger ones."
-        )
+    """By a lower bound, which needs nothing compiled."""
+    learn = settings.learn
+    numbers = sum(x.agents * x.rows * len(layout.features) + layout.state_size for x in sizes)
+    needed = seeds * TABLE_COPIES * learn.envs_per_task(len(sizes)) * learn.horizon * 4 * numbers
+    placement = Placement(device_count(learn, len(sizes), settings.run.devices), seeds)
+    _check_fits(needed, "at least", settings, [size.agents for size in sizes], placement)
+
+
+def check_programs_fit(
+    programs: Sequence[Any], settings: Settings, agents: Sequence[int], placement: Placement
+) -> None:
+    """By what the compiler says of a step's programs."""
+    _check_fits(placement.devices * bytes_needed(*programs), "about", settings, agents, placement)
 
 
 def check_memory_to_play(task: str, actor: Network, size: Size, features: int) -> None:
     """Refuse a team so large that one step of one episode would not fit."""
     if size.agents * size.rows <= ROWS_PER_BATCH:
         return
-    needed, available = size.agents * _activations(actor, size, features), available_memory()
-    if needed > available:
+
+    def step(actor: Network, views: View) -> Any:
+        memory, noise = actor.blank_memory(size.rows), actor.blank_noise(size.rows)
+        return jax.vmap(lambda view: actor(view, memory, noise))(views)
+
+    mask: Any = jax.ShapeDtypeStruct((size.agents, size.rows), bool)
+    entities: Any = jax.ShapeDtypeStruct((*mask.shape, features), np.float32)
+    targets: Any = jax.ShapeDtypeStruct((size.agents, size.targets), np.int32)
+    program = jax.jit(step).lower(actor, View(entities, mask, mask, targets)).compile()
+    if (needed := bytes_needed(program)) > (available := available_memory()):
         raise InputError(
             f"One step of this policy on {task} needs about {needed / GIB:,.1f} GiB of memory, "
             f"and there are {available / GIB:,.1f} GiB. Play a smaller team."
         )
 
 
-def memory_needed(
-    settings: Settings, networks: ActorCritic, sizes: Sequence[Size], layout: Layout, *, exact: bool
-) -> int:
-    """Bytes for one seed. Unless `exact`, activations get a generous bound in place of a trace."""
-    learn, features, state = settings.learn, len(layout.features), layout.state_size
-    total = WEIGHT_COPIES * _bytes(networks)
-    total += settings.run.self_play * POOL_COPIES * POOL_SIZE * _bytes(networks.actor)
-    for group in group_tasks(sizes):
-        agents, rows, _ = group.size
-        steps = len(group.tasks) * learn.envs_per_task(len(sizes)) * learn.horizon * agents
-        if exact:
-            activations = _activations(networks.actor, group.size, features)
-            activations += _activations(networks.critic, group.size, features, state)
-        else:
-            widest = max(leaf.shape[-1] for leaf in jax.tree.leaves(networks) if leaf.ndim)
-            activations = 4 * 64 * rows * (widest + rows * settings.own.get("heads", 4))
-            activations += 4 * 8 * (features + state) * layout.flat
-        table = rows * (4 * features + 2) + 4 * state // agents
-        memory = _bytes(jax.eval_shape(lambda rows=rows: networks.actor.blank_memory(rows)))
-        kept = TABLE_COPIES * table + memory // learn.chunk
-        total += steps * (kept + activations // learn.minibatches)
-    return total
+def bytes_needed(*programs: Any) -> int:
+    """On each device, for compiled programs that each run on the results of those before."""
+    first, *_ = uses = [each.memory_analysis() for each in programs]
+    results = sum(use.output_size_in_bytes for use in uses)
+    return int(first.argument_size_in_bytes + results + max(x.temp_size_in_bytes for x in uses))
 
 
 def available_memory() -> float:
@@ -95,7 +80,7 @@ def available_memory() -> float:
 
 @contextlib.contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
-    """The estimate is rough, so memory can run out in spite of it."""
+    """Other processes take memory too, so it can run out in spite of the checks."""
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -106,6 +91,20 @@ def explaining_lack_of_memory() -> Iterator[None]:
             "Memory ran out. Anything saved is intact. Allow the process more, or use fewer envs, "
             "a shorter horizon, more minibatches or a smaller team."
         ) from error
+
+
+def _check_fits(
+    needed: int, how: str, settings: Settings, agents: Sequence[int], placement: Placement
+) -> None:
+    available = available_memory() * (placement.devices if _accelerator_memory() else 1)
+    if needed > available:
+        learn, seeds = settings.learn, placement.seeds
+        raise InputError(
+            f"Training {max(agents):,} agents in {learn.envs:,} envs over a horizon of "
+            f"{learn.horizon:,}{f' for {seeds:,} seeds' if seeds > 1 else ''} needs {how} "
+            f"{needed / GIB:,.1f} GiB of memory, and there are {available / GIB:,.1f} GiB. Lower "
+            "envs or horizon, or train a smaller team: its policy also plays larger ones."
+        )
 
 
 def _accelerator_memory() -> int:
@@ -121,29 +120,3 @@ def _ulimit() -> float:
 
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min(math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
-
-
-def _activations(network: Network, size: Size, features: int, state: int = 0) -> int:
-    """Bytes that one agent's step keeps for the backward pass."""
-
-    def kept(view: View) -> Any:
-        def step(network: Network) -> Any:
-            memory, noise = network.blank_memory(size.rows), network.blank_noise(size.rows)
-            output, memory = jax.vmap(lambda view: network(view, memory, noise))(view)
-            return output.scores, memory  # Further losses may train what only the memory holds.
-
-        return jax.vjp(step, network)[1]
-
-    def for_batch(count: int) -> int:
-        mask = jax.ShapeDtypeStruct((count, size.rows), bool)
-        entities = jax.ShapeDtypeStruct((count, size.rows, features), np.float32)
-        targets = jax.ShapeDtypeStruct((count, size.targets), np.int32)
-        states = jax.ShapeDtypeStruct((count, state), np.float32) if state else None
-        shapes: Any = (entities, mask, mask, targets, None, None, states)
-        return _bytes(jax.eval_shape(kept, View(*shapes)))
-
-    return for_batch(2) - for_batch(1)  # The weights, which are kept once, cancel.
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,4 +1,4 @@
-"""The outer loop of training: the only Python that runs between updates."""
+"""The outer loop of training: it logs, evaluates and saves between blocks of updates."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from ma2rl.training.callbacks import Callback, Update, Watcher, asks_to_stop
 from ma2rl.training.config import with_run
 from ma2rl.training.decline import declines
 from ma2rl.training.evaluator import Evaluator
-from ma2rl.training.families import Trainers
+from ma2rl.training.families import States, Trainers
 from ma2rl.training.folder import RunFolder, read_metrics
 from ma2rl.training.job import Job
 from ma2rl.training.limits import explaining_lack_of_memory
@@ -35,7 +35,10 @@ from ma2rl.training.play_mode import ModeChooser
 from ma2rl.training.run_writer import RunWriter
 from ma2rl.training.settings import Settings
 from ma2rl.training.signals import deferred_stop
-from ma2rl.training.trainer import TrainState
+from ma2rl.training.trainer import Result
+
+# The host looks in about this often.
+BLOCK_SECONDS = 1.0
 
 Line = dict[str, Any]
 
@@ -118,7 +121,7 @@ class SeedGroup:
             for each in job.families.values()
         ]
         self._win_rates = [WinRates(each.folder.metrics_until(each.start)) for each in writers]
-        self._total = math.ceil(run.steps / self._trainer.steps_per_update)
+        self._total, self._update_seconds = job.updates, math.inf
 
     def train(self, source: Policy | None, how_to_resume: str, callback: Callback | None) -> None:
         state, made = self._first_state(source), self._start.updates
@@ -135,12 +138,14 @@ class SeedGroup:
         saved = -math.inf  # Saving at once shows early whether saving works.
         with deferred_stop() as stop_wanted:
             while made < self._total:
-                state, lines = self._advance(state, made)
-                made += 1
-                updates = self._updates(state, made, lines)
-                self._record(*unwritten, updates)
-                unwritten.clear()
-                self._watcher(updates[0])
+                # A callback sees each update's policy, and may stop the run there.
+                state, block = self._advance(state, made, 1 if callback else self._block(made))
+                for lines in block:
+                    made += 1
+                    updates = self._updates(state, made, lines)
+                    self._record(*unwritten, updates)
+                    unwritten.clear()
+                    self._watcher(updates[0])
                 try:
                     enough = callback is not None and asks_to_stop(callback, updates[0])
                 except BaseException:
@@ -167,16 +172,17 @@ class SeedGroup:
             for finding in declines(read_metrics(folder)):
                 self._watcher.warn(f"In {folder}, {finding}")
 
-    def _first_state(self, source: Policy | None) -> TrainState:
+    def _first_state(self, source: Policy | None) -> States:
         states = []
         if source and self._job.settings.learn.initial_value:
             self._watcher.note(
                 "initial_value has no effect on the critic: a fine-tune keeps its own."
             )
         for each in self._writers:
-            state = self._trainer.initial_state(source, each.settings.run.seed)
+            seed = each.settings.run.seed
+            state = self._trainer.initial_states(source, seed)
             if self._start.updates:
-                state = each.folder.restore(state)
+                state = self._trainer.resumed(each.folder.restore(state), seed, self._start.updates)
                 self._watcher.note(f"Resuming {each.folder.path} at step {self._start.steps:,}.")
             states.append(state)
         if self._start.updates:
@@ -185,25 +191,36 @@ class SeedGroup:
             )
         return stack(states)
 
-    def _advance(self, state: TrainState, made: int) -> tuple[TrainState, list[Line]]:
-        """One update: the new state, and each seed's metrics."""
+    def _block(self, made: int) -> int:
+        """How many updates to make in one call. The result does not depend on it."""
+        in_time = max(int(BLOCK_SECONDS / self._update_seconds), 1)
+        return min(
+            in_time, self._trainer.block, self._evaluator.updates_until_due(made, self._total)
+        )
+
+    def _advance(self, state: States, made: int, count: int) -> tuple[States, list[list[Line]]]:
+        """The state after `count` updates and, for each of them, each seed's metrics."""
         began = time.perf_counter()
-        state, results = self._trainer.advance(state, made, self._total)
-        rate = self._trainer.steps_per_update / (time.perf_counter() - began)
+        state, block = self._trainer.advance(state, count)
+        self._update_seconds = (time.perf_counter() - began) / count
+        return state, [self._lines(*each) for each in enumerate(block, made + 1)]
+
+    def _lines(self, made: int, results: Sequence[Result]) -> list[Line]:
         for (report, outcomes), opposition in zip(results, self._checks, strict=True):
             if report.stuck.any():
                 raise InputError(
                     "A living agent had no legal action. Every living agent needs one: "
                     "check the task's action mask."
                 )
-            self._check_finite(made + 1, returns=report.tally, **report.metrics)
+            self._check_finite(made, returns=report.episodes, **report.metrics)
             opposition(outcomes)
-        return state, [
-            {"steps_per_second": round(rate)} | update_metrics(self._job, take(results, seed))
+        rate = round(self._job.steps_per_update / self._update_seconds)
+        return [
+            {"steps_per_second": rate} | update_metrics(self._job, take(results, seed))
             for seed in range(len(self._writers))
         ]
 
-    def _updates(self, state: TrainState, made: int, lines: Sequence[Line] = ()) -> list[Update]:
+    def _updates(self, state: States, made: int, lines: Sequence[Line] = ()) -> list[Update]:
         """Each seed's, after `made` updates, with an evaluation if one is due."""
         updates, due = [], self._evaluator.is_due(made, self._total)
         held_out = self._trainer.held_out_losses(state) if due else {}
@@ -230,7 +247,7 @@ class SeedGroup:
             for writer, update in zip(self._writers, updates, strict=True):
                 writer(update)
 
-    def _finish(self, state: TrainState, made: int) -> None:
+    def _finish(self, state: States, made: int) -> None:
         """Save each policy, set to play in the way that suits it."""
         steps, longest = self._steps(made), self._trainer.longest_episodes(state)
         self._trainer.close()  # A heavy simulator may leave no room for further copies.
@@ -242,10 +259,10 @@ class SeedGroup:
                 policy = choose(self._trainer.policy(state, index))
                 writer.save_final_policy(policy, steps, choose)
 
-    def _save(self, state: TrainState, made: int) -> None:
+    def _save(self, state: States, made: int) -> None:
         state = jax.device_get(state)
         # An update's losses are from before its last step, so they do not vouch for its weights.
-        self._check_finite(made, weights=[each.learner for each in (state, *state.kin)])
+        self._check_finite(made, weights=[(each.learner, each.scaling) for each in state])
         devices, seeds = self._trainer.devices, len(self._writers)
         position = Position(
             made, self._steps(made), self._seconds(), devices, seeds, self._job.data_fingerprint
@@ -267,7 +284,7 @@ class SeedGroup:
             )
 
     def _steps(self, updates: int) -> int:
-        return updates * self._trainer.steps_per_update
+        return updates * self._job.steps_per_update
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._clock_zero, 3)

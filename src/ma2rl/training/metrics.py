@@ -6,25 +6,24 @@ from typing import Any
 import numpy as np
 
 from ma2rl.core.trees import take
-from ma2rl.core.types import Outcome
-from ma2rl.objectives.update import Report, mean_by_name
+from ma2rl.learners.sgd import mean_by_name
 from ma2rl.play.evaluate import Episodes, mean_info
 from ma2rl.training.job import Job
+from ma2rl.training.trainer import Result
 
 
-def update_metrics(job: Job, results: Sequence[tuple[Report, Sequence[Outcome]]]) -> dict[str, Any]:
+def update_metrics(job: Job, results: Sequence[Result]) -> dict[str, Any]:
     """One seed's losses, and for each task the sampled episodes that ended in this update."""
     losses = mean_by_name([report.metrics for report, _ in results], [1] * len(results))
     line: dict[str, Any] = {name: _rounded(value) for name, value in losses.items()}
     line["train"] = {}
     for family, (report, outcomes) in zip(job.families.values(), results, strict=True):
-        slots = job.settings.learn.envs_per_task(len(family.sources))
         for index, (task, env) in enumerate(family.envs.items()):
-            tally = take(report.tally, index)
-            ended, wins = tally.episodes, tally.wins
+            totals = take(report.episodes, index)
+            ended, wins = totals.episodes, totals.wins
             line["train"][task] = {
-                "episodes": round(ended * slots),
-                "return_mean": _rounded(tally.returns / ended) if ended else None,
+                "episodes": round(ended),
+                "return_mean": _rounded(totals.returns / ended) if ended else None,
                 "win_rate": _rounded(wins / ended) if ended and (env.has_wins or wins) else None,
             }
             if info := mean_info([outcomes[index]]):

@@ -15,11 +15,10 @@ from ma2rl.envs.checker.survey import play_for_verdicts
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.workers.processes import isolated
 from ma2rl.store import Policy
-from ma2rl.store.checkpoint import Position
+from ma2rl.store.checkpoint import CHECKPOINT_FORMAT, Position
 from ma2rl.training.callbacks import Watcher
-from ma2rl.training.families import Trainers
+from ma2rl.training.families import States, Trainers
 from ma2rl.training.job import FamilyJob, Job
-from ma2rl.training.trainer import TrainState
 
 # Opposed rewards are looked for in this many of a task's first steps.
 OPPOSITION_STEPS = 2**14
@@ -55,8 +54,8 @@ def note_missing_ids(watcher: Watcher, job: Job) -> None:
             )
 
 
-def note_kept_policies(watcher: Watcher, state: TrainState) -> None:
-    if any(own.breakout and own.breakout.behind.any() for own in (state, *state.kin)):
+def note_kept_policies(watcher: Watcher, states: States) -> None:
+    if any(own.breakout and jax.device_get(own.breakout).behind.any() for own in states):
         watcher.note("A breakout has not paid, so the run keeps its policy from before it.")
 
 
@@ -74,6 +73,8 @@ def note_idle_cores(watcher: Watcher, used: int) -> None:
 def note_inexact_resume(watcher: Watcher, start: Position, trainer: Trainers, seeds: int) -> None:
     if not trainer.saves_simulators:
         reason = "A host simulator's state cannot be saved and its episodes start afresh"
+    elif start.format < CHECKPOINT_FORMAT.version:
+        reason = "An earlier ma2rl began this run, and the trainer has changed"
     elif start.devices != trainer.devices:
         reason = f"The device count has changed from {start.devices} to {trainer.devices}"
     elif start.seeds != seeds:

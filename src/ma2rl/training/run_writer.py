@@ -9,11 +9,11 @@ from ma2rl.store import Policy
 from ma2rl.store.checkpoint import Position
 from ma2rl.training.best import BestPolicy
 from ma2rl.training.callbacks import Update
+from ma2rl.training.families import States
 from ma2rl.training.folder import RunFolder
 from ma2rl.training.settings import Settings
 from ma2rl.training.task_file import TaskFile
 from ma2rl.training.tensorboard import EventFile
-from ma2rl.training.trainer import TrainState
 
 
 class RunWriter:
@@ -33,7 +33,7 @@ class RunWriter:
                 self._events.log(update.steps, update.scalars)
             self._keep_best(update)
 
-    def save(self, policy: Policy, state: TrainState, position: Position, *, last: bool) -> None:
+    def save(self, policy: Policy, state: States, position: Position, *, last: bool) -> None:
         """A policy with all its steps finishes a run, so the `last` waits for its mode."""
         with self._writing():
             self.folder.save_checkpoint(state, position, policy.blueprint)

@@ -11,14 +11,14 @@ from ma2rl.algorithms.settings import (
     PAPER_PRESET,
     READ_WHEN_FLAT,
     UNREAD_WITH_TRACKS,
-    NoMAESettings,
+    TrackSettings,
     guesses_rows,
     has_hidden_layer,
     uses_tracks,
 )
 from ma2rl.core.fields import converted, fields_of, instance
 from ma2rl.core.settings import FIELDS, LearnSettings, RunSettings
-from ma2rl.objectives.settings import ContrastSettings, PPOSettings, QSettings
+from ma2rl.learners.settings import ContrastSettings, PPOSettings, QSettings
 
 if TYPE_CHECKING:
     from ma2rl.algorithms.base import Algorithm
@@ -41,7 +41,7 @@ class Settings:
     run: RunSettings
     learn: LearnSettings
     own: Mapping[str, Any] = dataclasses.field(hash=False)
-    """Of the algorithm and its objective. As plain values, they can be read without a plug-in."""
+    """Of the algorithm and its learner. As plain values, they can be read without a plug-in."""
     unread: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """Those that were given, and that this run does not read."""
 
@@ -87,7 +87,7 @@ class Settings:
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
             ("rounds",): run.algo == "pqn-vdn",
-            ("squad",): not instance(self.algorithm.objective, values).by_squads,
+            ("squad",): not instance(self.algorithm.objective, values).subsamples_agents,
             ("warmup_updates",): not run.init_from,
             ("imitation", "imitation_weight"): not run.data,
             ("imitation_temperature",): not (run.data and self.learn.imitation == "weighted"),
@@ -99,7 +99,7 @@ class Settings:
 
     def ignored_when_flat(self) -> tuple[str, ...]:
         """Those that were chosen, and that only entity rows give a meaning."""
-        if not issubclass(own := self.algorithm.settings, NoMAESettings):
+        if not issubclass(own := self.algorithm.settings, TrackSettings):
             return ()
         idle = (name for name in fields_of(own) if name not in (*READ_WHEN_FLAT, *self.unread))
         return tuple(filter(self._is_chosen, idle))

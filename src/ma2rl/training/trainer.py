@@ -1,247 +1,217 @@
-"""The compiled programs of a run, and the state that they pass along."""
+"""`train_step`, compiled for several seeds, with the simulators that feed it."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from ma2rl.backend import runtime
+from ma2rl.algorithms import BUILT_IN
+from ma2rl.backend import programs, runtime
 from ma2rl.backend.keys import Stream, key_data
-from ma2rl.backend.placement import BY_ENV, BY_TIME_AND_ENV, SHARED, Placement, device_count
-from ma2rl.core.agent_ids import with_ids
-from ma2rl.core.settings import LearnSettings
-from ma2rl.core.trees import host_zeros, stack, take
+from ma2rl.backend.placement import (
+    BY_ENV,
+    BY_TIME_AND_ENV,
+    BY_UPDATE_TIME_AND_ENV,
+    SHARED,
+    ByEnv,
+    Placement,
+    device_count,
+    split_of,
+)
+from ma2rl.backend.programs import Program, program
+from ma2rl.core.trees import host_zeros, take
 from ma2rl.core.types import Outcome, Rollout
 from ma2rl.data.collector import RecordedCollector
-from ma2rl.nn import Scaling
-from ma2rl.nn.layers import parameter
-from ma2rl.objectives.calibration import SETTLED, calibration_due, fitted
-from ma2rl.objectives.groups import group_tasks, task_order
-from ma2rl.objectives.review import Carry
-from ma2rl.objectives.update import Learner, Report, initial_carry, initial_learner, update
-from ma2rl.play.acting import Actor
-from ma2rl.play.sources import open_collectors
+from ma2rl.envs import Env, HostEnv
+from ma2rl.envs.workers.simulators import Simulators
+from ma2rl.learners import breakout
+from ma2rl.learners.base import Experience, UpdateConfig
+from ma2rl.learners.preprocess import TaskStatistics
+from ma2rl.play.base import Behaviour, Collector
+from ma2rl.play.hosted import HostedCollector
 from ma2rl.store import Policy
-from ma2rl.training.breakout import Breakout, Weights
 from ma2rl.training.job import FamilyJob
-from ma2rl.training.opponent_pool import first_pool, next_opponent
+from ma2rl.training.limits import check_programs_fit
+from ma2rl.training.rollout import initial_runners
+from ma2rl.training.self_play import initial_pool
+from ma2rl.training.step import (
+    Report,
+    Stages,
+    Tasks,
+    TrainState,
+    behaviour,
+    train_step,
+    train_steps,
+)
 
+# The most updates in one call.
+BLOCK = 16
 
-class TrainState(eqx.Module):
-    """All that a run needs to go on, besides its count of updates."""
-
-    learner: Learner
-    carries: tuple[Carry, ...]
-    """By group."""
-    slots: tuple[Any, ...]
-    """By task, live and then recorded: see `Collector.blank_slots`."""
-    pool: Actor | None = None
-    """For self-play."""
-    breakout: Breakout | None = None
-    kin: tuple["TrainState", ...] = ()
-    """Of the run's further families."""
-
-    @property
-    def weights(self) -> Weights:
-        return self.learner.networks, self.learner.scaling
+Result = tuple[Report, list[Outcome]]
+"""Of one update, in NumPy arrays under the axis `seed`."""
 
 
 class Trainer:
     """Trains one family for several seeds. Its states have a leading seed axis, unless noted."""
 
-    def __init__(self, job: FamilyJob, seeds: Sequence[int]) -> None:
-        self._recipe, self._seeds, self._blueprint = job.recipe, seeds, job.blueprint
-        recipe, run, sources = self._recipe, job.settings.run, job.sources
-        envs, settings = list(job.envs.values()), recipe.settings
-        self._self_play = run.self_play
-        self._has_wins = np.array([each.has_wins for each in sources])
-        self._breaks_out = (
-            recipe.objective.breaks_out and self._has_wins.any() and not run.self_play
+    def __init__(self, job: FamilyJob, seeds: Sequence[int], updates: int) -> None:
+        """The run is to make so many `updates`."""
+        self._job, self._seeds, self._config = job, seeds, job.update_config(updates)
+        self._configs = jax.tree.map(lambda rate: np.full(len(seeds), rate, "f4"), self._config)
+        learn, run, sources = self._config.settings, job.settings.run, job.sources
+        self._tasks = Tasks(
+            envs=tuple(each if isinstance(each, Env) else None for each in sources),
+            sizes=tuple(each.size for each in sources),
+            has_wins=tuple(each.has_wins for each in sources),
+            copies=learn.envs_per_task(len(sources)),
+            layout=job.blueprint.layout,
+            reads_ids=job.blueprint.reads_ids,
+            breaks_out=job.may_break_out and breakout.fits(self._config),
         )
-        self._agents_per_learner = np.array(
-            [1 if recipe.by_agent else each.size.agents for each in sources]
-        )
-        recorded = range(len(envs), len(sources))
-        self._groups = group_tasks([each.size for each in sources], recorded, job.levelled)
-        self.envs_per_task = settings.envs_per_task(len(sources))
-        self.steps_per_update = len(sources) * self.envs_per_task * settings.horizon
-        self.devices = device_count(settings, len(sources), run.devices)
+        self._placement = Placement(device_count(learn, len(sources), run.devices), len(seeds))
+        self.devices = self._placement.devices
 
-        placement = Placement(self.devices, len(seeds))
-        live, self._simulators = open_collectors(envs, self.envs_per_task, settings, placement, run)
-        self._recorded = {
-            task: RecordedCollector(each, settings, placement)
-            for task, each in job.recorded.items()
+        hosted = {task: env for task, env in enumerate(sources) if isinstance(env, HostEnv)}
+        self._simulators = Simulators(list(hosted.values()), len(seeds) * self._tasks.copies, run)
+        self._collectors: dict[int, Collector] = {
+            task: HostedCollector(self._simulators, place, len(seeds), learn)
+            for place, task in enumerate(hosted)
         }
-        self._collectors = [*live, *self._recorded.values()]
-        self.saves_simulators = not self._simulators.envs
-        self._episodes_lost = not self.saves_simulators
-        self._update: Any = placement.program(
-            functools.partial(update, self._groups, recipe),
-            inputs=(SHARED, BY_ENV, BY_TIME_AND_ENV, SHARED, BY_ENV, BY_ENV, SHARED),
-            outputs=(SHARED, BY_ENV, SHARED),
+        self._recorded = {
+            name: (task, RecordedCollector(data, learn, self._placement))
+            for task, (name, data) in enumerate(job.recorded.items(), len(job.envs))
+        }
+        self._collectors |= dict(self._recorded.values())
+        self.saves_simulators = not hosted
+        # A CPU gains nothing from one large program, and takes far longer to compile it.
+        self.block = 1 if self._collectors or runtime.on_cpu() else BLOCK
+        self._programs: list[Program] = []
+
+    def initial_state(self, policy: Policy, seed: int) -> TrainState:
+        """For one seed, without the seed axis. All but the policy starts afresh."""
+        config, tasks, actor = self._config, self._tasks, policy.actor(sample=True)
+        runners = tuple(
+            self._collectors[task].initial_state(actor, tasks.copies)
+            if env is None
+            else initial_runners(env, actor, tasks.copies)
+            for task, env in enumerate(tasks.envs)
+        )
+        self_play, weights = self._job.settings.run.self_play, (policy.networks, policy.scaling)
+        updates: Any = np.zeros((), np.int32)
+        key: Any = key_data(seed, Stream.TRAINING, count=1)[0]
+        return TrainState(
+            key,
+            updates,
+            config.learner.init(config, policy.networks, tasks.copies),
+            policy.scaling,
+            ByEnv(runners),
+            ByEnv(tuple(np.zeros(tasks.copies, np.float32) for _ in runners)),
+            tuple(TaskStatistics.initial(group, tasks.copies) for group in config.groups),
+            initial_pool(actor) if self_play else None,
+            breakout.Breakout.initial(len(runners), weights) if self._job.may_break_out else None,
         )
 
-    def initial_state(self, policy: Policy, value: float = 0.0) -> TrainState:
-        """For one seed, without the seed axis. All but the policy starts afresh."""
-        networks, envs, recipe = policy.networks, self.envs_per_task, self._recipe
-        return TrainState(
-            initial_learner(networks, policy.scaling, self._groups, recipe.settings, value),
-            tuple(initial_carry(recipe, networks, group, envs) for group in self._groups),
-            tuple(collector.blank_slots(policy.actor(), envs) for collector in self._collectors),
-            first_pool(policy.actor(sample=True)) if self._self_play else None,
-            Breakout.blank(len(self._collectors), (networks, policy.scaling))
-            if self._breaks_out
-            else None,
+    def resumed(self, state: TrainState, seed: int, updates: int) -> TrainState:
+        """One seed's, from a checkpoint. If a host simulator's episodes are lost, all are."""
+        key, count = key_data(seed, Stream.TRAINING, count=1)[0], np.array(updates, np.int32)
+        state = replace(state, key=key, updates=count)  # type: ignore[arg-type]
+        if self.saves_simulators:
+            return state
+        return jax.tree.map(
+            lambda part: host_zeros(part) if isinstance(part, ByEnv) else part,
+            state,
+            is_leaf=lambda part: isinstance(part, ByEnv),
         )
 
     def compile(self, state: TrainState) -> None:
-        """Compile each program while the next is traced. Afterwards none can compile again."""
-        keys, actor = self._keys(Stream.UPDATE, 0), self._actor(state.learner, progress=0)
-        with ThreadPoolExecutor(runtime.usable_cores()) as pool:
-            compiling, rollouts, opponent = [], [], actor if self._self_play else None
-            for collector, slots in zip(self._collectors, state.slots, strict=True):
-                rollouts.append(collector.trace(actor, slots, keys, opponent).reporting({}))
-                compiling.append(pool.submit(collector.compile))
-            pay = self._pay(state.breakout, 0)
-            inputs = rollouts, self._per_seed((0.0, 0.0)), keys, self._held(0, pay), pay
-            lowered = self._update.lower(state.learner, state.carries, *inputs)
-            self._update = lowered.compile()
-            for each in compiling:
-                each.result()
+        """Afterwards nothing compiles again. A run that would not fit in memory is refused."""
+        if self._job.blueprint.algo not in BUILT_IN:  # As in a notebook, it may have been edited.
+            programs.forget()
+        if self.block > 1:
+            function, split = functools.partial(train_steps, self._tasks, BLOCK), split_of(state)
+            inputs, outputs = (SHARED, split, SHARED), (split, SHARED, BY_UPDATE_TIME_AND_ENV)
+            self._block = self._program(function, inputs, outputs, state, self._counts(1))
+        else:
+            self._stages = self._compiled_stages(state)
+        compiled = [each.compiled for each in self._programs]
+        agents = [size.agents for size in self._tasks.sizes]
+        check_programs_fit(compiled, self._job.settings, agents, self._placement)
+        self._configs = jax.device_put(self._configs, compiled[-1].input_shardings[0][0])
 
-    def advance(
-        self, state: TrainState, updates: int, total: int, *, fine_tuning: bool
-    ) -> tuple[TrainState, Report, list[Outcome]]:
-        """Collect a rollout from every task, and learn from them. `updates` were made before.
-
-        On the host, it gives a report and each task's outcomes, but for those under held noise.
-        """
-        if self._episodes_lost:  # What a checkpoint carries is of episodes that no longer run.
-            carries, fresh = host_zeros((state.carries, state.slots))
-            state = dataclasses.replace(state, carries=carries, slots=fresh)
-            self._episodes_lost = False
-        learner, actor = state.learner, self._actor(state.learner, updates / total)
-        pool, opponent = self._opponents(state, actor, updates)
-        breakout = self._breakout(state, updates, total)
-        pay = self._pay(breakout, updates)
-        held = self._held(updates / total, pay)
-        slots, rollouts = zip(
-            *(
-                collector(actor, own, self._keys(Stream.ROLLOUT, updates, task), held, opponent)
-                for task, (collector, own) in enumerate(
-                    zip(self._collectors, state.slots, strict=True)
-                )
-            ),
-            strict=True,
-        )
-        if (due := calibration_due(updates, total)) and learner.scaling is not None:
-            learner = dataclasses.replace(learner, scaling=self._calibrated(learner, rollouts))
-        rates = learning_rates(self._recipe.settings, updates, total, fine_tuning=fine_tuning)
-        learner, carries, report = self._update(
-            learner,
-            state.carries,
-            [each.reporting({}) for each in rollouts],
-            self._per_seed(rates),
-            self._keys(Stream.UPDATE, updates),
-            held,
-            pay,
-        )
-        report, outcomes = jax.device_get((report, [each.outcome for each in rollouts]))
-        if not due and report.misread.any():
-            # Episodes run in step, so a schedule alone could miss one part of them for ever.
-            scaling = self._calibrated(learner, rollouts, settled=updates > SETTLED * total)
-            learner = dataclasses.replace(learner, scaling=scaling)
-        breakout = breakout and breakout.after(report.tally, outcomes)
-        if held.any():
-            outcomes = take(outcomes, (slice(None), slice(None), ~held.any(0)))
-        return TrainState(learner, carries, slots, pool, breakout), report, outcomes
+    def advance(self, state: TrainState, count: int) -> tuple[TrainState, list[Result]]:
+        """Make `count` updates, which is at most `block`."""
+        if self.block == 1:
+            state, report, outcomes = train_step(self._stages, self._configs, state)
+            return state, [jax.device_get((report, outcomes))]
+        state, report, outcomes = self._block(self._configs, state, self._counts(count))
+        results = jax.device_get((report, outcomes))
+        return state, [take(results, np.s_[:, index]) for index in range(count)]
 
     def held_out_losses(self, state: TrainState) -> dict[str, Float[np.ndarray, " seed"] | None]:
         """By recorded task."""
-        actor, slots = self._actor(state.learner, progress=1), state.slots[-len(self._recorded) :]
-        pairs = zip(self._recorded.items(), slots, strict=False)
-        return {task: each.held_out_losses(actor, own) for (task, each), own in pairs}
+        return {
+            name: each.held_out_losses(
+                self._behaviour(task, state).actor, state.runners.value[task]
+            )
+            for name, (task, each) in self._recorded.items()
+        }
 
     def close(self) -> None:
         """Stop any simulators."""
         self._simulators.close()
 
-    def _actor(self, learner: Learner, progress: float) -> Actor:
-        chance = self._recipe.objective.exploration(progress)
-        exploration = None if chance is None else parameter(np.full(len(self._seeds), chance))
-        layout, ids = self._blueprint.layout, self._blueprint.reads_ids
-        return Actor(learner.networks.actor, learner.scaling, layout, True, exploration, ids)
+    def _compiled_stages(self, state: TrainState) -> Stages:
+        self._simulators.start()  # Workers load while programs compile.
+        pure, inputs = Stages.of(self._tasks), (SHARED, split_of(state))
+        split: Any = SHARED, SHARED, BY_ENV
+        self._behaviours = {
+            task: self._program(
+                functools.partial(behaviour, self._tasks, task), inputs, Behaviour(*split), state
+            )
+            for task in self._collectors
+        }
+        plays: list[Any] = []
+        rollouts = []
+        for task, function in enumerate(pure.play):
+            if collector := self._collectors.get(task):
+                given = self._behaviour(task, state), state.runners.value[task], self._keys(0, task)
+                rollouts.append(collector.compile(*given))
+                plays.append(functools.partial(self._play_on_host, task))
+            else:
+                plays.append(self._program(function, inputs, (BY_ENV, BY_TIME_AND_ENV), state))
+                rollouts.append(plays[-1].shapes[1].reporting({}))
 
-    def _opponents(self, state: TrainState, actor: Actor, updates: int) -> tuple[Actor | None, ...]:
-        """The next pool, and the opponent. Without self-play there are none."""
-        if state.pool is None:
-            return None, None
-        both = state.pool, jax.device_get(actor)
-        return stack(
-            next_opponent(*take(both, index), seed, updates)
-            for index, seed in enumerate(self._seeds)
+        by_step: Any = BY_TIME_AND_ENV
+        experience = tuple(Experience(*[by_step] * 3, *[SHARED] * 2) for _ in state.statistics)
+        outputs: Any = split_of(replace(state, learner=None)), experience, SHARED
+        prepare = self._program(pure.prepare, (*inputs, by_step), outputs, state, tuple(rollouts))
+        outputs = split_of(state.learner), SHARED
+        update = self._program(
+            pure.update, (*inputs, experience), outputs, state, prepare.shapes[1]
         )
+        return Stages(plays, prepare, update)
 
-    def _breakout(self, state: TrainState, updates: int, total: int) -> Breakout | None:
-        if state.breakout is None:
-            return None
-        spreads = np.concatenate([each.lesson for each in state.learner.histories], axis=-1)
-        spreads, weights = spreads[:, task_order(self._groups)], state.weights
-        return state.breakout.before(
-            updates, total, spreads, self._has_wins, weights, self.envs_per_task
-        )
+    def _program(self, function: Any, inputs: Any, outputs: Any, *given: Any) -> Program:
+        made = program(self._placement, function, inputs, outputs, self._configs, *given)
+        self._programs.append(made)
+        return made
 
-    def _pay(self, breakout: Breakout | None, updates: int) -> np.ndarray | None:
-        if breakout is None:
-            return None
-        return np.asarray(breakout.pay(updates) / self._agents_per_learner, np.float32)
+    def _play_on_host(self, task: int, _: UpdateConfig, state: TrainState) -> tuple[Any, Rollout]:
+        keys = self._keys(int(np.asarray(state.updates)[0]), task)
+        return self._collectors[task](self._behaviour(task, state), state.runners.value[task], keys)
 
-    def _held(self, progress: float, pay: np.ndarray | None) -> Bool[np.ndarray, "seed env"]:
-        """The environments whose noise stays the same through a rollout.
+    def _behaviour(self, task: int, state: TrainState) -> Behaviour:
+        """On the host."""
+        result: Behaviour = jax.device_get(self._behaviours[task](self._configs, state))
+        return result
 
-        Fresh noise soon frees agents from a deadlock that would trap greedy ones for good. Under
-        held noise they stay in it, and learn its cost, though each action is as likely as before.
-        """
-        finishing = progress >= 1 - self._recipe.settings.held_noise
-        odd = np.arange(self.envs_per_task) % 2 == 1
-        breaking_out = np.zeros((len(self._seeds), 1), bool) if pay is None else pay > 0
-        return np.asarray((finishing | breaking_out.any(-1, keepdims=True)) & odd)
+    def _keys(self, *path: int) -> np.ndarray:
+        count = self._tasks.copies
+        return np.stack([key_data(seed, Stream.HOST, *path, count=count) for seed in self._seeds])
 
-    def _calibrated(
-        self, learner: Learner, rollouts: Sequence[Rollout], *, settled: bool = False
-    ) -> Scaling:
-        scalings, seen = jax.device_get((learner.scaling, [each.observation for each in rollouts]))
-        if self._blueprint.reads_ids:
-            seen = list(map(with_ids, seen))
-        layout = self._blueprint.network_layout
-        return stack(
-            fitted(take(scalings, seed), layout, take(seen, seed), settled=settled)
-            for seed in range(len(self._seeds))
-        )
-
-    def _keys(self, stream: Stream, *path: int) -> np.ndarray:
-        count = self.envs_per_task
-        return np.stack([key_data(s, stream, *path, count=count) for s in self._seeds])
-
-    def _per_seed(self, rates: tuple[float, float]) -> np.ndarray:
-        return np.tile(np.array(rates, np.float32), (len(self._seeds), 1))
-
-
-def learning_rates(
-    settings: LearnSettings, updates: int, total: int, *, fine_tuning: bool
-) -> tuple[float, float]:
-    """The actor's and the critic's, falling linearly over a run of `total` updates.
-
-    A critic from another task misjudges this one at first, so the actor waits for it.
-    """
-    rate = settings.learning_rate * (1 - (1 - settings.final_rate) * updates / total)
-    if fine_tuning and updates < settings.warmup_updates:
-        return rate * (updates + 1) / settings.warmup_updates, rate
-    return rate, rate
+    def _counts(self, count: int) -> np.ndarray:
+        return np.full(len(self._seeds), count, np.int32)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from ma2rl.backend.keys import as_key, standard_key
+from ma2rl.backend.keys import as_key
 from ma2rl.backend.zeros import is_always_zero
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
@@ -35,11 +35,10 @@ class CheckedEnv(Env[Any]):
             raise InputError(f"{task} has {self.size.targets} targets. Set targeted in its layout.")
 
         key = jax.eval_shape(as_key, jax.ShapeDtypeStruct((2,), "uint32"))
-        their_key = jax.eval_shape(standard_key, key)
         actions = jax.eval_shape(lambda: any_actions(self.layout, self.size))
         with blaming(task, "as JAX traced it", InputError):
-            first = jax.eval_shape(env.reset, their_key)
-            later, outcome = jax.eval_shape(env.step, their_key, first, actions)
+            first = jax.eval_shape(env.reset, key)
+            later, outcome = jax.eval_shape(env.step, key, first, actions)
             self.rewards_by_agent = np.ndim(getattr(outcome, "reward", 0)) > 0
             if (before := _outline(first)) != (after := _outline(later)):
                 raise InputError(
@@ -60,10 +59,10 @@ class CheckedEnv(Env[Any]):
             jax.eval_shape(self.enemy_targets, state)
 
     def reset(self, key: PRNGKeyArray) -> Any:
-        return self._plain(self._env.reset(standard_key(key)))
+        return self._plain(self._env.reset(key))
 
     def observe(self, key: PRNGKeyArray, state: Any) -> Observation:
-        return self.conformed(self._env.observe(standard_key(key), self._original(state)))
+        return self.conformed(self._env.observe(key, self._original(state)))
 
     def conformed(self, observation: Any) -> Observation:
         if isinstance(observation, Observation) and np.shape(observation.action_mask)[-1:] == (0,):
@@ -74,7 +73,7 @@ class CheckedEnv(Env[Any]):
         return dataclasses.replace(seen, present=seen.present.at[:, 0].set(True))
 
     def step(self, key: PRNGKeyArray, state: Any, actions: Any) -> tuple[Any, Outcome]:
-        later, outcome = self._env.step(standard_key(key), self._original(state), actions)
+        later, outcome = self._env.step(key, self._original(state), actions)
         later, fields = self._plain(later), outcome_dtype(self.size, by_agent=self.rewards_by_agent)
         conformed = self._conformed(Outcome, outcome, fields)
         if self.rewards_by_agent and not self.adaptation.library:

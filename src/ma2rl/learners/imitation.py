@@ -1,0 +1,25 @@
+"""Learning from offline data: behaviour cloning, plain or weighted by advantage."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ma2rl.learners.base import Batch, Metrics, UpdateConfig
+from ma2rl.nn.actions import Distribution
+
+MAX_WEIGHT = 20.0
+
+
+def imitation_loss(
+    config: UpdateConfig, policy: Distribution, batch: Batch
+) -> tuple[Float[Array, ""], Metrics]:
+    """The critic learns the value of the data, so an advantage is over the demonstrator's."""
+    settings, nats = config.settings, -policy.log_probability(batch.decision.action)
+    loss = plain = batch.mean_over_agents(nats)
+    if settings.imitation == "weighted":  # MARWIL (Wang et al. 2018)
+        exponents = batch.advantage / settings.imitation_temperature
+        weights = jnp.exp(jnp.minimum(exponents, math.log(MAX_WEIGHT)))
+        total = jnp.maximum(batch.mean_over_agents(weights), 1e-9)
+        loss = batch.mean_over_agents(weights * nats) / total
+    return settings.imitation_weight * loss, {"imitation_loss": plain}

@@ -1,0 +1,86 @@
+"""In a range of sizes, each size's rewards get an origin and a scale of their own.
+
+Else most of what the critic learns is how returns differ by size, and large teams drown out small.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ma2rl.backend.placement import ByEnv, mean_over_devices
+from ma2rl.learners.advantages import ByStep
+from ma2rl.learners.groups import Group
+
+# Of all sizes' variance, the share that each is given besides its own, which may be 0.
+SHARED_VARIANCE = 0.02
+
+BySize = Float[Array, "task size"]
+Sizes = Int[Array, "time env task"]
+
+
+class Levels(eqx.Module):
+    """Decaying averages, by an episode's rows at its start."""
+
+    ranged: Bool[Array, " task"]
+    steps: BySize
+    reward: BySize
+    duration: BySize
+    variance: BySize
+    size: ByEnv
+    """Of the episodes under way."""
+
+    @staticmethod
+    def initial(group: Group, envs: int) -> "Levels":
+        ranged: Any = np.isin(group.tasks, group.ranged)
+        zeros: Any = np.zeros((len(ranged), group.size.rows + 1), np.float32)
+        size = ByEnv(np.zeros((envs, len(ranged)), np.int32))
+        return Levels(ranged, zeros, zeros, zeros, zeros, size)
+
+    def levelled(
+        self,
+        present: Array,
+        first: Array,
+        rewards: ByStep,
+        durations: ByStep,
+        weights: ByStep,
+        decay: float,
+    ) -> tuple["Levels", ByStep]:
+        """Each reward lasts for its `durations`, so that the best play stays the best."""
+        size, sizes = starting_sizes(self.size.value, present, first)
+        place = np.arange(len(self.ranged)), sizes
+
+        def total(values: Any) -> BySize:
+            summed = jnp.zeros_like(self.steps).at[place].add((weights * values).sum(-1))
+            return jnp.asarray(mean_over_devices(summed))
+
+        steps = decay * self.steps + total(1)
+
+        def averaged(old: BySize, values: ByStep) -> BySize:
+            return old + total(values - old[place][..., None]) / jnp.maximum(steps, 1e-9)
+
+        reward, duration = averaged(self.reward, rewards), averaged(self.duration, durations)
+        variance = averaged(self.variance, jnp.square(rewards - reward[place][..., None]))
+        typical = (steps * variance).sum(-1, keepdims=True) / steps.sum(-1, keepdims=True)
+        gain = jnp.where(typical > 0, jax.lax.rsqrt(variance / typical + SHARED_VARIANCE), 1.0)
+        origin = reward / jnp.maximum(duration, 1)
+        levelled = gain[place][..., None] * (rewards - origin[place][..., None] * durations)
+        levels = Levels(self.ranged, steps, reward, duration, variance, ByEnv(size))
+        return levels, jnp.where(self.ranged[:, None], levelled, rewards)
+
+
+def starting_sizes(
+    before: Int[Array, "env task"],
+    present: Bool[Array, "time env task agent row"],
+    first: Bool[Array, "time env task"],
+) -> tuple[Int[Array, "env task"], Sizes]:
+    """After the rollout, and at each step. Rows may come and go within an episode."""
+
+    def step(size: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        size = jnp.where(*inputs, size)
+        return size, size
+
+    return jax.lax.scan(step, before, (first, present.sum(-1).max(-1)))

@@ -1,0 +1,95 @@
+"""Peng's Q(λ) without a target network (PQN, arXiv 2407.04811), on summed utilities (VDN).
+
+Its target, r + γ((1 − λ) max Q' + λ G'), is the λ-return of the value max Q. The critic adds a
+term that no action changes, and so tells the sum how much time is left.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ma2rl.core.network import ActorCritic, Memory, Network
+from ma2rl.core.trees import take
+from ma2rl.learners.advantages import AdvantageState, compute_advantages
+from ma2rl.learners.auxiliary import auxiliary_loss
+from ma2rl.learners.base import Batch, Experience, Inputs, Learner, Metrics, UpdateConfig, Values
+from ma2rl.learners.ppo import OnPolicyState, team_value, value_error
+from ma2rl.learners.settings import QSettings
+from ma2rl.learners.sgd import Loss, initial_optimisers, learning_rates, minibatches, minimise
+from ma2rl.learners.unroll import step_without_noise, unroll, unroll_critic
+
+ByAgent = Float[Array, "*batch agent"]
+
+
+@dataclass(frozen=True)
+class QLambda(QSettings, Learner):
+    """Q(λ) on the team's summed utilities, which are the actor's scores."""
+
+    any_space = False
+
+    def exploration(self, progress: Any) -> Any:
+        left = 1 - progress / self.epsilon_share
+        return self.epsilon + (1 - self.epsilon) * left * (left > 0)
+
+    def init(self, config: UpdateConfig, networks: ActorCritic, envs: int) -> OnPolicyState:
+        def memory(rows: int) -> Memory:
+            return networks.actor.blank_memory(rows), networks.critic.blank_memory(rows)
+
+        advantages = tuple(AdvantageState.initial(each, memory, envs) for each in config.groups)
+        return OnPolicyState(networks, initial_optimisers(vars(networks)), advantages)
+
+    def update(
+        self,
+        config: UpdateConfig,
+        state: OnPolicyState,
+        experience: Sequence[Experience],
+        steps: Float[Array, ""],
+        key: PRNGKeyArray,
+    ) -> tuple[OnPolicyState, Metrics]:
+        value = functools.partial(self.value, config, state.networks)
+        advantages, batches = compute_advantages(config, value, state.advantages, experience)
+
+        def loss(parts: dict[str, Network], batch: Batch, key: PRNGKeyArray) -> Loss:
+            return self.loss(config, ActorCritic(**parts), batch, key)
+
+        rates = learning_rates(config, steps)
+        schedule = minibatches(config, batches, key, config.settings.epochs)
+        parts, optimisers, metrics = minimise(
+            config, loss, vars(state.networks), state.optimisers, rates, batches, schedule
+        )
+        return OnPolicyState(ActorCritic(**parts), optimisers, advantages), metrics
+
+    def value(
+        self, config: UpdateConfig, networks: ActorCritic, inputs: Inputs, memory: Memory
+    ) -> tuple[Values, Memory]:
+        """The team's max Q at one step, with both networks' next memory."""
+        acted, actors = step_without_noise(networks.actor, inputs.masked, memory[0])
+        judged, critics = step_without_noise(networks.critic, inputs.unmasked, memory[1])
+        legal = inputs.observation.action_mask
+        best = jnp.where(legal.any(-1), jnp.where(legal, acted.scores, -jnp.inf).max(-1), 0.0)
+        return _mixed(config, best, judged.scores[..., 0], inputs.alive), (actors, critics)
+
+    def loss(
+        self, config: UpdateConfig, networks: ActorCritic, batch: Batch, key: PRNGKeyArray
+    ) -> Loss:
+        decision, (memory, critic_memory) = batch.decision, take(batch.critic_memory, 0)
+        views = batch.inputs.masked
+        utilities, recalled = unroll(networks.actor, views, decision.noise, memory, batch.forget)
+        bias, critic_recalled = unroll_critic(networks.critic, batch, critic_memory)
+        taken = decision.action[..., None] == jnp.arange(utilities.shape[-1])
+        value = _mixed(config, jnp.where(taken, utilities, 0.0).sum(-1), bias, batch.inputs.alive)
+        loss = batch.mean_over_learners(value_error(value, batch))
+        further, terms = auxiliary_loss(config, networks, batch, (recalled, critic_recalled), key)
+        return loss + further, {"value_loss": loss} | terms
+
+
+def _mixed(
+    config: UpdateConfig, utilities: ByAgent, bias: ByAgent, alive: Bool[Array, "*batch agent"]
+) -> Values:
+    utilities = jnp.where(alive, utilities, 0.0)
+    total = utilities if config.by_agent else utilities.sum(-1, keepdims=True)
+    return total + team_value(config, bias, alive)

@@ -1,0 +1,287 @@
+"""One step of training, as a pure function of one state: play, preprocess, update.
+
+It is written for one seed, and for one device's share of the environments.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from ma2rl.backend.keys import as_key
+from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
+from ma2rl.core.agent_ids import layout_with_ids, with_ids
+from ma2rl.core.network import Network
+from ma2rl.core.spaces import can_act
+from ma2rl.core.trees import over, zero_where
+from ma2rl.core.types import Layout, Outcome, Rollout, Size
+from ma2rl.envs import Env
+from ma2rl.learners.base import Experience, Metrics, UpdateConfig
+from ma2rl.learners.breakout import Breakout, Weights, logit_noise
+from ma2rl.learners.groups import by_task, stack_groups
+from ma2rl.learners.normalisation import refitted
+from ma2rl.learners.preprocess import TaskStatistics, preprocess
+from ma2rl.nn import Scaling
+from ma2rl.play.acting import Actor
+from ma2rl.play.base import Behaviour
+from ma2rl.training.rollout import KEYS_PER_STEP, EpisodeStatistics, episode_statistics, rollout
+from ma2rl.training.self_play import next_opponent
+
+UPDATE_KEY, OPPONENT_KEY, PERTURBATION_KEY, FIRST_PLAY_KEY = range(4)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """What a step plays. Its tasks are of one family."""
+
+    envs: tuple[Env[Any] | None, ...]
+    """None for a host simulator or offline data, which the host plays."""
+    sizes: tuple[Size, ...]
+    has_wins: tuple[bool, ...]
+    copies: int
+    """Parallel episodes of each, over all devices."""
+    layout: Layout
+    reads_ids: bool
+    breaks_out: bool
+    """Whether a breakout can happen in this run."""
+
+
+class TrainState(eqx.Module):
+    """All that a run needs to go on."""
+
+    key: UInt32[Array, " 2"]
+    updates: Int[Array, ""]
+    learner: Any
+    scaling: Scaling | None
+    runners: ByEnv
+    """By task, the episodes under way."""
+    earned: ByEnv
+    """By task, their returns so far."""
+    statistics: tuple[TaskStatistics, ...]
+    """By group of tasks."""
+    pool: Actor | None = None
+    """For self-play."""
+    breakout: Breakout | None = None
+
+    @property
+    def weights(self) -> Weights:
+        return self.learner.networks, self.scaling
+
+
+class Report(eqx.Module):
+    """What one step tells the host."""
+
+    metrics: Metrics
+    episodes: EpisodeStatistics
+    """By task."""
+    stuck: Float[Array, ""]
+    """Above zero if a living agent had no legal action."""
+
+
+class Stages(NamedTuple):
+    """The parts of a step. The host may compile each by itself, and play some tasks in Python."""
+
+    play: Sequence[Callable[[UpdateConfig, TrainState], tuple[Any, Rollout]]]
+    """By task."""
+    prepare: Callable[..., tuple[TrainState, Sequence[Experience], Report]]
+    update: Callable[..., tuple[Any, Metrics]]
+
+    @staticmethod
+    def of(tasks: Tasks) -> "Stages":
+        plays = [functools.partial(play, tasks, task) for task in range(len(tasks.envs))]
+        return Stages(plays, functools.partial(prepare, tasks), functools.partial(update))
+
+
+Step = tuple[TrainState, Report, list[Outcome]]
+
+
+def train_step(stages: Stages, config: UpdateConfig, state: TrainState) -> Step:
+    runners, rollouts = zip(*(play(config, state) for play in stages.play), strict=True)
+    outcomes, rollouts = list(map(_logged, rollouts)), tuple(x.reporting({}) for x in rollouts)
+    later, experience, report = stages.prepare(config, state, rollouts)
+    learner, metrics = stages.update(config, state, experience)
+    later = replace(later, learner=learner, runners=ByEnv(runners))
+    return later, replace(report, metrics=metrics | report.metrics), outcomes
+
+
+def train_steps(
+    tasks: Tasks, most: int, config: UpdateConfig, state: TrainState, count: Int[Array, ""]
+) -> Step:
+    """`count` steps of compiled tasks in one call. Results come under a first axis of `most`."""
+    step = jax.jit(functools.partial(train_step, Stages.of(tasks), config))  # To trace it once
+
+    def body(index: Array, carry: tuple[TrainState, Any]) -> tuple[TrainState, Any]:
+        state, *results = step(carry[0])
+        return state, jax.tree.map(lambda all_, new: all_.at[index].set(new), carry[1], results)
+
+    _, *shapes = jax.eval_shape(step, state)
+    blank = jax.tree.map(lambda like: jnp.zeros((most, *like.shape), like.dtype), shapes)
+    state, (reports, outcomes) = jax.lax.fori_loop(0, count, body, (state, blank))
+    return state, reports, outcomes
+
+
+def play(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> tuple[Any, Rollout]:
+    """A rollout of one compiled task."""
+    env, (actor, opponent, noise) = tasks.envs[task], behaviour(tasks, task, config, state)
+    assert env is not None
+    env = env if opponent is None else env.against(opponent)
+    shape = (tasks.copies, KEYS_PER_STEP, config.settings.horizon)
+    keys = _keys(state, FIRST_PLAY_KEY + task * math.prod(shape), shape, by_env=True)
+    return rollout(env, config.settings, actor, state.runners.value[task], keys, noise)
+
+
+def prepare(
+    tasks: Tasks, config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]
+) -> tuple[TrainState, Sequence[Experience], Report]:
+    """What the learner gets, and all of the next state but for its learner and its runners."""
+    actor, _, pool = _players(tasks, config, state)
+    earned, episodes = _episodes(config, state.earned.value, rollouts)
+    breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
+
+    rollouts = list(map(_with_ids, rollouts)) if tasks.reads_ids else rollouts
+    groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
+    statistics, experience = preprocess(config, state.scaling, state.statistics, groups, bonus)
+
+    # This is for the next rollout. The update reads what the actor read.
+    if (scaling := state.scaling) is not None:
+        layout = layout_with_ids(tasks.layout) if tasks.reads_ids else tasks.layout
+        progress = _steps(config, state) / config.total_steps
+        scaling = refitted(scaling, layout, [each.observation for each in groups], progress)
+
+    updates, unknown = state.updates + 1, ByEnv(None)
+    later = TrainState(
+        state.key, updates, None, scaling, unknown, ByEnv(earned), statistics, pool, breakout
+    )
+    report = Report(_actor_statistics(actor.network, groups), episodes, _stuck(config, rollouts))
+    return later, experience, report
+
+
+def update(
+    config: UpdateConfig, state: TrainState, experience: Sequence[Experience]
+) -> tuple[Any, Metrics]:
+    steps, key = _steps(config, state), _keys(state, UPDATE_KEY)
+    return config.learner.update(config, state.learner, experience, steps, key)
+
+
+def behaviour(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> Behaviour:
+    actor, opponent, _ = _players(tasks, config, state)
+    return Behaviour(actor, opponent, _perturbation(tasks, task, config, state))
+
+
+def _players(
+    tasks: Tasks, config: UpdateConfig, state: TrainState
+) -> tuple[Actor, Actor | None, Actor | None]:
+    """The actor of the next rollout and, in self-play, its opponent and the next pool."""
+    exploration = config.learner.exploration(_steps(config, state) / config.total_steps)
+    network = state.learner.networks.actor
+    actor = Actor(network, state.scaling, tasks.layout, True, exploration, tasks.reads_ids)
+    if state.pool is None:
+        return actor, None, None
+    pool, opponent = next_opponent(state.pool, actor, state.updates, _keys(state, OPPONENT_KEY))
+    return actor, opponent, pool
+
+
+def _perturbation(
+    tasks: Tasks, task: int, config: UpdateConfig, state: TrainState
+) -> Float[Array, "env agent score"] | None:
+    if not tasks.breaks_out or config.space is not None:
+        return None
+    size = tasks.sizes[task]
+    shape = (tasks.copies, size.agents, tasks.layout.own_scores + size.targets)
+    key = jax.random.fold_in(_keys(state, PERTURBATION_KEY), task)
+    active = _breakout_now(tasks, config, state).bonus(config, state.updates)[task] > 0
+    return active * own_share(logit_noise(key, shape))
+
+
+def _steps(config: UpdateConfig, state: TrainState) -> Float[Array, ""]:
+    return state.updates * float(config.steps_per_update)
+
+
+def _keys(
+    state: TrainState, first: int, shape: tuple[int, ...] = (), *, by_env: bool = False
+) -> PRNGKeyArray:
+    """This step's, by number. To a counter-based generator, keys in a row are as good as any."""
+    numbers = jnp.arange(first, first + math.prod(shape), dtype=np.uint32).reshape(shape)
+    numbers = own_share(numbers) if by_env else numbers
+    counts = jnp.stack(jnp.broadcast_arrays(state.updates.astype(np.uint32), numbers), axis=-1)
+    return as_key(state.key + counts)
+
+
+def _episodes(
+    config: UpdateConfig, earned: Sequence[Array], rollouts: Sequence[Rollout]
+) -> tuple[tuple[Array, ...], EpisodeStatistics]:
+    def of_task(earned: Array, rollout: Rollout) -> tuple[Array, EpisodeStatistics]:
+        reward = rollout.outcome.team_reward(rollout.observation.members, config.settings.reward)
+        later, ended = episode_statistics(earned, replace(rollout.outcome, reward=reward))
+        if (noise := rollout.decision.perturbation) is not None:  # A score is of plain sampling.
+            ended = zero_where(noise[0].any((1, 2)), ended)
+        return later, ended
+
+    later, statistics = zip(*map(of_task, earned, rollouts), strict=True)
+    return later, sum_over_devices(jax.tree.map(lambda *x: jnp.stack(x).sum(1), *statistics))
+
+
+def _logged(rollout: Rollout) -> Outcome:
+    """In which no perturbed episode ends, so that the log leaves out their `info`."""
+    outcome, noise = rollout.outcome, rollout.decision.perturbation
+    if noise is None or not outcome.info:
+        return outcome
+    plain = ~noise.any((-2, -1))
+    terminated, truncated = outcome.terminated & plain, outcome.truncated & plain
+    return replace(outcome, terminated=terminated, truncated=truncated)
+
+
+def _breakout(
+    tasks: Tasks,
+    config: UpdateConfig,
+    state: TrainState,
+    episodes: EpisodeStatistics,
+    outcomes: Sequence[Outcome],
+) -> tuple[Breakout | None, Float[Array, " task"] | None]:
+    """Its next state, and the bonus for each nat of one agent's entropy."""
+    breakout, bonus = state.breakout, None
+    if breakout is None:
+        return None, None
+    if tasks.breaks_out:  # A shorter run still counts its wins, since it may be extended.
+        breakout, agents = _breakout_now(tasks, config, state), [x.agents for x in tasks.sizes]
+        bonus = breakout.bonus(config, state.updates) / np.where(config.by_agent, 1, agents)
+    return breakout.after(config, episodes.wins, episodes.episodes, outcomes), bonus
+
+
+def _breakout_now(tasks: Tasks, config: UpdateConfig, state: TrainState) -> Breakout:
+    assert state.breakout is not None
+    deviation = by_task(config.groups, [each.deviation for each in state.learner.advantages])
+    deviation *= np.array(tasks.has_wins)
+    return state.breakout.before(config, state.updates, deviation, state.weights)
+
+
+def _with_ids(rollout: Rollout) -> Rollout:
+    now, following = with_ids(rollout.observation), with_ids(rollout.successor)
+    return replace(rollout, observation=now, successor=following)
+
+
+def _actor_statistics(actor: Network, groups: Sequence[Rollout]) -> Metrics:
+    """Means over the steps of living agents."""
+
+    def summed(rollout: Rollout) -> tuple[Metrics, Array]:
+        alive = rollout.observation.alive
+        numbers = over(4, lambda _, noise: actor.statistics(noise))(alive, rollout.decision.noise)
+        totals = jax.tree.map(lambda each: each.sum((0, 1, 2, 3)), zero_where(~alive, numbers))
+        return totals, alive.sum(dtype=float)
+
+    totals, steps = sum_over_devices(jax.tree.map(lambda *x: sum(x), *map(summed, groups)))
+    return {name: total / jnp.maximum(steps, 1) for name, total in totals.items()}
+
+
+def _stuck(config: UpdateConfig, rollouts: Sequence[Rollout]) -> Float[Array, ""]:
+    seen = (each.observation for each in rollouts)
+    flags = [(each.alive & ~can_act(config.space, each.action_mask)).any() for each in seen]
+    stuck: Array = sum_over_devices(jnp.array(flags, float).sum())
+    return stuck
