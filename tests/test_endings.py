@@ -210,9 +210,8 @@ def test_a_gymnasium_info_may_have_a_number_for_each_agent(listed):
 
 
 def state_size(**members):
-    """Without a state of its own, the critic reads the three observations."""
     simulator = simulator_of(TimeLimit(type("Stateful", (Trio,), members)(), 9))
-    return len(simulator.reset(0).state)
+    return np.size(state) if (state := simulator.reset(0).state) is not None else 0
 
 
 def five(self):
@@ -249,7 +248,7 @@ def test_a_global_state_is_known_by_its_convention(members):
     ],
 )
 def test_a_snapshot_is_no_global_state(members):
-    assert state_size(**members) == 3
+    assert state_size(**members) == 0
 
 
 def normalised():

@@ -90,7 +90,7 @@ def test_a_slow_batch_is_no_stall_and_starts_no_jax():
 
         simulators = Simulators([make_env("zoo:Pick", HERE)], 1, HERE)
         for _ in range(40):
-            simulators.advance(0, np.zeros((1, 3), int), np.zeros(1, int))
+            simulators[0].advance(np.zeros((1, 3), int), np.zeros(1, int), np.zeros(1, bool))
             heartbeat()
             time.sleep(0.1)
         jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once it has started.
@@ -198,7 +198,8 @@ def test_copies_that_seed_a_global_generator_play_as_they_would_alone(dice):
     simulators = Simulators([make_env(f"zoo:Drift,dice={dice}", HERE)], 3, HERE)
     ours = random.getstate()
     for _ in range(4):
-        records, _ = simulators.advance(0, np.zeros((3, 1), int), np.arange(3))
+        simulators[0].advance(np.zeros((3, 1), int), np.arange(3), np.zeros(3, bool))
+        records = simulators[0].records.copy()
     np.testing.assert_array_equal(records["next"]["entities"][:, 0], expected)
     assert random.getstate() == ours
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ma2rl.checks import check_algorithm
     from ma2rl.core.errors import InputError, TrainingError
     from ma2rl.core.fields import setting
+    from ma2rl.core.images import Image
     from ma2rl.core.network import ActorCritic, Choice, Network, Output
     from ma2rl.core.types import Geometry, Layout, Observation, Outcome, Size, View
     from ma2rl.data.own_play import EpisodeWriter
@@ -36,6 +37,7 @@ __all__ = [
     "Env",
     "EpisodeWriter",
     "Geometry",
+    "Image",
     "InputError",
     "LayerSettings",
     "Layout",
@@ -70,6 +72,7 @@ _MODULES = {
     "core.errors": ("InputError", "TrainingError"),
     "core.network": ("ActorCritic", "Choice", "Network", "Output"),
     "core.fields": ("setting",),
+    "core.images": ("Image",),
     "core.types": ("Geometry", "Layout", "Observation", "Outcome", "Size", "View"),
     "data.own_play": ("EpisodeWriter",),
     "envs": ("Env",),

@@ -11,6 +11,7 @@ from typing import Any
 from ma2rl.algorithms import find_algorithm
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.backend import runtime
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count, parse_share
 from ma2rl.core.paths import PathLike, user_path
@@ -54,8 +55,8 @@ def train(
 
     Args:
         tasks: One task or several, or none with `data`. Each is a name, such as "spread:3", or a
-            function without arguments that returns an environment of PettingZoo, Gymnasium,
-            JaxMARL or Jumanji, or a `ma2rl.Env`.
+            function without arguments that returns a `ma2rl.Env`, or an environment of a library
+            that ma2rl reads, such as PettingZoo or Gymnasium.
         eval_tasks: Tasks to score greedily while training.
         init_from: A policy to fine-tune, as `load` takes it. Without `out`, a `Policy` also works.
         out: The run folder. The same call resumes an unfinished run there, and loads a finished
@@ -125,7 +126,7 @@ def load(source: PathLike, *, algo: str | Algorithm | None = None) -> Policy:
 
 @reliable_interrupt()
 def evaluate(
-    policy: Policy | PathLike,
+    policy: Policy | PathLike | BotFunction,
     tasks: Tasks,
     episodes: int = 256,
     *,
@@ -143,6 +144,7 @@ def evaluate(
 
     Args:
         policy: A policy, anything that `load` takes, or a script such as "scripted:random".
+            Or your own `function(agent, observation)`, itself or as "file.py:function".
         tasks: Names or functions, as for `train`.
         episodes: Exactly this many are played on each task, each to its end.
         seed: Every policy meets the same episodes under one seed.
@@ -176,7 +178,7 @@ def evaluate(
 
 @reliable_interrupt()
 def record(
-    policy: Policy | PathLike,
+    policy: Policy | PathLike | BotFunction,
     tasks: Tasks,
     episodes: int = 2000,
     *,

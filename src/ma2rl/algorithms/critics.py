@@ -1,19 +1,19 @@
 """The centralised critics that the compact algorithms share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ma2rl.algorithms.flat import activated
 from ma2rl.algorithms.parts import FurtherRound, RowEmbedding, further_rounds, log_counts
 from ma2rl.algorithms.settings import LayerSettings
 from ma2rl.core.network import Network, Output
 from ma2rl.core.types import CLOCK_DIALS, Layout, View
-from ma2rl.nn import Linear, Rng, attend
+from ma2rl.nn import Linear, Rng, attend, masked_mean
 from ma2rl.nn.layers import parameter
 
 
@@ -52,13 +52,23 @@ class EntityCritic(Network):
         return Output(self.value(hidden))
 
 
+class FlatPercept(NamedTuple):
+    own: Float[Array, " hidden"]
+    team: Float[Array, " hidden"]
+
+
 class FlatCritic(Network):
-    """It reads the agent's own view and the global state, as MAPPO's agent-specific state does."""
+    """It reads the agent's own view and any global state, as MAPPO's agent-specific state does.
+
+    The other agents' views come in as a mean of embeddings (Hüttenrauch et al. 2019), so the
+    weights suit any team size.
+    """
 
     first: Linear
     second: Linear
     value: Linear
     clock: Float[Array, "dial hidden"]
+    team: Float[Array, "hidden hidden"]
 
     def __init__(self, layout: Layout, settings: LayerSettings, rng: Rng) -> None:
         hidden = settings.hidden
@@ -66,12 +76,20 @@ class FlatCritic(Network):
         self.second = Linear(hidden, hidden, rng=rng)
         self.value = Linear(hidden, 1, rng=rng)
         self.clock = parameter(np.zeros((CLOCK_DIALS, hidden)))
+        self.team = Linear(hidden, hidden, rng=rng).weight
 
-    def decide(self, view: View, percept: Any, recalled: Any, noise: Any) -> Output:
+    def perceive(self, view: View, noise: Any) -> FlatPercept:
         own = view.entities[0]
         hidden = self.first(own if view.state is None else jnp.concatenate([own, view.state]))
         hidden = activated(hidden if view.clock is None else hidden + view.clock @ self.clock)
-        return Output(self.value(activated(self.second(hidden))))
+        return FlatPercept(hidden, hidden)
+
+    def pool(self, percepts: FlatPercept, alive: Bool[Array, " agent"]) -> FlatPercept:
+        mean = masked_mean(percepts.own.T, alive)
+        return FlatPercept(percepts.own, jnp.broadcast_to(mean, percepts.own.shape))
+
+    def decide(self, view: View, percept: FlatPercept, recalled: Any, noise: Any) -> Output:
+        return Output(self.value(activated(self.second(percept.own) + percept.team @ self.team)))
 
 
 def shared_critic(layout: Layout, settings: LayerSettings, rng: Rng) -> Network:

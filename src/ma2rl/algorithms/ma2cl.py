@@ -112,6 +112,8 @@ def _sinusoids(count: int, width: int) -> Float[np.ndarray, "count width"]:
 
 @dataclass(frozen=True)
 class ContrastivePPO(ContrastSettings, PPO):
+    encodes_images = False
+
     @property
     def subsamples_agents(self) -> bool:
         return False

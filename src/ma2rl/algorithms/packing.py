@@ -5,6 +5,7 @@ No agent tracks itself, so row 0 of its table of tracks holds the rest of its me
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float
 from ma2rl.algorithms.ma2rl import MA2RL, Memory
 from ma2rl.algorithms.tables import is_own, widened
 from ma2rl.algorithms.tracks import Tracks
+from ma2rl.algorithms.vision import WithVision
 from ma2rl.core.network import Network, Output
 from ma2rl.core.types import View
 
@@ -48,6 +50,10 @@ class Packed(Network):
 
 
 def with_packed_memory(network: Network) -> Network:
+    if isinstance(network, WithVision):
+        inner = with_packed_memory(network.network)
+        outer: Network = eqx.tree_at(lambda each: each.network, network, inner)
+        return outer
     return Packed(network) if isinstance(network, MA2RL) else network
 
 

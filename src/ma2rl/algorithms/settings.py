@@ -166,6 +166,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "truncation": "bootstrap",
     "centre_rewards": False,
     "squad": 0,
+    "stagger": False,
     "breakout": False,
     "horizon": 400,
     "chunk": 10,

@@ -20,9 +20,10 @@ TAKEN_LOSS_NAMES = {"policy", "value"}
 def check_shapes(algo: str, networks: ActorCritic, layout: Layout, size: Size) -> None:
     rows = jnp.ones(size.rows, bool)
     table, targets = jnp.ones((size.rows, len(layout.features))), jnp.zeros(size.targets, int)
-    view = View(table, rows, rows, targets)
+    images = {each.name: jnp.ones(each.kept_shape) for each in layout.images}
+    view = View(table, rows, rows, targets, images=images)
     state = jnp.ones(layout.state_size) if layout.state_size else None
-    timed = View(table, rows, rows, targets, jnp.ones(CLOCK_DIALS), state=state)
+    timed = replace(view, clock=jnp.ones(CLOCK_DIALS), state=state)
     reason = f"layout.own_scores is {layout.own_scores}, and there are {size.targets} targets"
     space = layout.action_space
     action = jnp.int32(0) if space is None else jnp.zeros(code_length(space))

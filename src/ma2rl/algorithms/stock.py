@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import Losses, Memory, Network, Output
@@ -58,6 +58,9 @@ class Stock(Network):
 
     def perceive(self, view: View, noise: Any) -> Any:
         return self._network.perceive(view, noise)
+
+    def pool(self, percepts: Any, alive: Bool[Array, " agent"]) -> Any:
+        return self._network.pool(percepts, alive)
 
     def remember(self, percept: Any, memory: Memory, noise: Any) -> tuple[Any, Memory]:
         return self._network.remember(percept, memory, noise)

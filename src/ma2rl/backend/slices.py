@@ -1,6 +1,7 @@
 """A CPU works through a large batch in slices, whose activations stay in its cache."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,13 @@ from ma2rl.backend import runtime
 from ma2rl.core.trees import merge_axes
 
 SLICE_ROWS = 2**13
+# So many numbers of an image take about as much of the cache as a row does.
+NUMBERS_PER_ROW = 128
+
+
+def image_rows(images: Mapping[str, Any], batch_axes: int) -> int:
+    """As how many rows the images under those axes count."""
+    return sum(math.prod(each.shape[batch_axes:]) for each in images.values()) // NUMBERS_PER_ROW
 
 
 def slice_count(items: int, rows_each: int) -> int:

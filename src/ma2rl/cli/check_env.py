@@ -12,6 +12,8 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count
 from ma2rl.core.settings import MAX_EPISODES, MAX_SEED
 
+EPISODES, SEARCH_SECONDS = 5, 10.0
+
 
 @dataclass(frozen=True)
 class CheckEnv:
@@ -20,13 +22,13 @@ class CheckEnv:
     task: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="TASK")]
     """Such as gym:CartPole-v1, or envs/rescue.py:make,n=4."""
     simulators: SimulatorFlags
-    episodes: Annotated[str, tyro.conf.arg(metavar="N")] = "5"
-    """Episodes to play."""
+    episodes: Annotated[str, tyro.conf.arg(metavar="N")] = ""
+    """Episodes to play. Without it five, and up to 10 seconds more if rewards may be opposed."""
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """Seed of the episodes and of the actions."""
 
     def run(self) -> None:
-        episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
+        episodes = parse_count("episodes", self.episodes or EPISODES, low=1, high=MAX_EPISODES)
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         run = self.simulators.settings()
         if run.self_play:
@@ -39,17 +41,21 @@ class CheckEnv:
         from ma2rl.envs.checker.survey import survey
         from ma2rl.envs.workers.processes import isolated
         from ma2rl.training.opponents import find_sides
+        from ma2rl.training.pace import batch_rate, describe_pace
 
         runtime.prepare()
-        env = make_env(self.task, run, find_sides(run), strict=False)
-        if isinstance(env, HostEnv):
-            play = functools.partial(survey, env, episodes, seed)
-            found = isolated(self.task, play, run)
-        else:
-            env = on_host(self.task, env)
-            found = survey(env, episodes, seed, heartbeat=lambda: None, pure=True)
+        opened = make_env(self.task, run, find_sides(run), strict=False)
+        env = opened if isinstance(opened, HostEnv) else on_host(self.task, opened)
+        search = 0 if self.episodes else SEARCH_SECONDS
+        play = functools.partial(survey, env, episodes, seed, search_seconds=search)
+        found = isolated(self.task, play, run) if env is opened else play(lambda: None)
 
-        for name, value in findings.facts(env, found):
+        facts = list(findings.facts(env, found))
+        if not (found.failure or found.breaches):
+            one_copy = env is opened and not env.batching
+            rate = found.steps / found.seconds if one_copy else batch_rate(opened, run)
+            facts += describe_pace(rate, one_copy=one_copy, run=run)
+        for name, value in facts:
             print(f"{name:<10}{value}")
         for warning in findings.warnings(env, found):
             print(f"\nWarning: {warning}")

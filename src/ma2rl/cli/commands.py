@@ -9,6 +9,7 @@ import tyro
 from ma2rl.cli.check_env import CheckEnv
 from ma2rl.cli.evaluate import Eval
 from ma2rl.cli.export import Export
+from ma2rl.cli.info import Info
 from ma2rl.cli.record import Record
 from ma2rl.cli.replay import Replay
 from ma2rl.cli.report import Report
@@ -27,6 +28,7 @@ COMMANDS: dict[str, Any] = {
     "report": Report,
     "replay": Replay,
     "export": Export,
+    "info": Info,
 }
 LIST_FLAGS = ("--tasks", "--data", "--eval-tasks", "--seeds", "--threshold")
 

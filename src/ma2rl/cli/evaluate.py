@@ -25,7 +25,7 @@ class Eval:
     """Score a policy on tasks of any size."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a .safetensors file, pretrained:NAME, or a script such as scripted:random."""
+    """A run folder, a .safetensors file, pretrained:NAME, scripted:NAME or file.py:function."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TASK...")]
     """Tasks of the policy's family."""
     mode: ModeFlags

@@ -1,17 +1,16 @@
 """`ma2rl export`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
 from ma2rl.cli.modes import ModeFlags
-from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.streams import print
-from ma2rl.core.errors import InputError, unknown
-from ma2rl.core.paths import write_output
+from ma2rl.core.errors import InputError
+from ma2rl.core.paths import check_output
 
 
 @dataclass(frozen=True)
@@ -33,20 +32,12 @@ class Export:
             raise InputError(f"{self.policy} has no network to export. Name a trained policy.")
 
         from ma2rl.backend import runtime
-        from ma2rl.export.onnx import check, to_onnx
+        from ma2rl.export.onnx import export
         from ma2rl.store import load_policy
 
         runtime.prepare()
         self.plug_in.find()
-        members = load_policy(self.policy).by_family
-        if len(members) > 1 and not self.family:
-            raise InputError(f"A model plays one family. Give --family: {', '.join(members)}.")
-        if (policy := members.get(self.family or min(members))) is None:
-            raise unknown("family", self.family, members)
-        policy = policy if sample is None else replace(policy, samples=sample)
-        content = to_onnx(policy)
-        difference = check(content, policy)
-        write_output(out, content)
-        mode = "sampled" if policy.samples else "greedy"
-        size = f"{len(content) / 1000:,.0f} kB"
+        policy = load_policy(self.policy)
+        samples, difference = export(policy, out, sample=sample, family=self.family)
+        mode, size = "sampled" if samples else "greedy", f"{out.stat().st_size / 1000:,.0f} kB"
         print(f"{out}: {mode}, {size}, within {difference:.1e} of the JAX policy")

@@ -20,7 +20,7 @@ class Record:
     """Write a policy's episodes, for `train --data`. The same command resumes a recording."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a .safetensors file, pretrained:NAME, or a script such as scripted:random."""
+    """A run folder, a .safetensors file, pretrained:NAME, scripted:NAME or file.py:function."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TASK...")]
     """Tasks of one family."""
     out: Annotated[Path, tyro.conf.arg(metavar="DIR")]

@@ -7,22 +7,21 @@ from typing import Annotated
 import tyro
 
 from ma2rl.cli.modes import ModeFlags
-from ma2rl.cli.outputs import check_output
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
 from ma2rl.cli.streams import print
 from ma2rl.core.digits import format_score
 from ma2rl.core.fields import parse_count
-from ma2rl.core.paths import write_output
+from ma2rl.core.paths import check_output, write_output
 from ma2rl.core.settings import MAX_SEED
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Watch one episode, with what an agent sees and infers, as a page or a GIF."""
+    """Watch an episode as a page or a GIF: what an agent sees and infers, or its own render()."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a .safetensors file, pretrained:NAME or scripted:NAME."""
+    """A run folder, a .safetensors file, pretrained:NAME, scripted:NAME or file.py:function."""
     task: Annotated[str, tyro.conf.arg(metavar="TASK")]
     """A task of the policy's family, such as spread:6,sight=0.8."""
     out: Annotated[Path, tyro.conf.arg(metavar="FILE.html|FILE.gif")]
@@ -44,15 +43,20 @@ class Replay:
         out = check_output(self.out, ".html", ".gif")
 
         from ma2rl.backend import runtime
+        from ma2rl.replay.film import Film
+        from ma2rl.replay.film_files import film_as_gif, film_as_page
         from ma2rl.replay.gif import render_gif
         from ma2rl.replay.page import render_page
         from ma2rl.replay.recording import record
 
         runtime.prepare()
         self.plug_in.find()
-        recording = record(self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run)
-        render = render_gif if out.suffix.lower() == ".gif" else render_page
-        write_output(out, render(recording))
-        steps, total = len(recording.actions), format_score(recording.returns[-1])
-        ending = f", {recording.ending}" if recording.ending else ""
-        print(f"{out}: {steps} steps, return {total}{ending}")
+        shown = record(self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run)
+        as_gif = out.suffix.lower() == ".gif"
+        if isinstance(shown, Film):
+            content, steps = (film_as_gif if as_gif else film_as_page)(shown), max(shown.frames)
+        else:
+            content, steps = (render_gif if as_gif else render_page)(shown), len(shown.actions)
+        write_output(out, content)
+        ending = f", {shown.ending}" if shown.ending else ""
+        print(f"{out}: {steps} steps, return {format_score(shown.returns[-1])}{ending}")

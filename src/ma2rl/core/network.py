@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ma2rl.core.types import View
 
@@ -76,6 +76,10 @@ class Network(eqx.Module):
     def perceive(self, view: View, noise: Any) -> Any:
         """A percept: any arrays that depend on this step alone."""
         return None
+
+    def pool(self, percepts: Any, alive: Bool[Array, " agent"]) -> Any:
+        """For a critic alone: all agents' percepts, once each has learned of the others'."""
+        return percepts
 
     def remember(self, percept: Any, memory: Memory, noise: Any) -> tuple[Any, Memory]:
         """What `decide` needs from the past, and the next memory."""

@@ -18,6 +18,13 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def check_output(path: PathLike, *suffixes: str) -> Path:
+    """Refuse a wrong name before any work is done. The suffix also keeps a policy from harm."""
+    if Path(path).suffix.lower() not in suffixes:
+        raise InputError(f"The output must end in {' or '.join(suffixes)}, and {path} does not.")
+    return user_path(path)
+
+
 def write_atomically(
     path: Path, content: bytes, backup: Path | None = None, *, sync: bool = True
 ) -> None:

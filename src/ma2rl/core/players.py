@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from ma2rl.core.bots import Bot
 from ma2rl.core.network import Memory, Output
 from ma2rl.core.spaces import Space, blocks, random_code
 from ma2rl.core.types import Decision, Observation, Size
@@ -65,6 +66,32 @@ class Random(Script):
             return code
         logits = jnp.where(observation.action_mask, 0.0, -jnp.inf)
         return jax.random.categorical(key, logits)
+
+
+class Told(Script):
+    """Plays what a user's function chose. That runs in Python before each step."""
+
+    bot: Bot = eqx.field(static=True, kw_only=True)
+    codes: Array | None = None
+
+    def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
+        assert self.codes is not None
+        return self.codes
+
+
+def told(player: Player, codes: Any) -> Player:
+    """With these as the choice of any `Told` within it."""
+    found: Player = jax.tree.map(
+        lambda part: dataclasses.replace(part, codes=codes) if isinstance(part, Told) else part,
+        player,
+        is_leaf=lambda part: isinstance(part, Told),
+    )
+    return found
+
+
+def bot_of(player: Player) -> Bot | None:
+    parts = jax.tree.leaves(player, is_leaf=lambda part: isinstance(part, Told))
+    return next((part.bot for part in parts if isinstance(part, Told)), None)
 
 
 class NoisyPlayer(Player):

@@ -93,6 +93,7 @@ class LearnSettings:
     truncation: Literal["end", "bootstrap"] = setting(
         "end", "Whether a time limit ends the return, or cuts a task that goes on for ever."
     )
+    stagger: bool = setting(True, "Spread long episodes over their length, by restarting some.")
     reward: Literal["auto", "mean", "sum", "own"] = setting(
         "auto",
         "What an agent learns from, where rewards differ by agent. "

@@ -1,16 +1,21 @@
 """How a task is written: `family:name[,key=value...]`. This module imports no JAX."""
 
 import contextlib
+import copy
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
+from typing import Any
 
 from ma2rl.core.errors import InputError
 
-Option = bool | int | float | str | None
+Option = bool | int | float | str | list[Any] | tuple[Any, ...] | dict[Any, Any] | None
+
+BRACKETS = {"[": "]", "(": ")", "{": "}"}
+MAX_DEPTH = 16
 
 LIST_ADVICE = "To name several tasks, put spaces between them, or in a file or Python use a list."
 
@@ -23,9 +28,10 @@ class Task:
 
     @staticmethod
     def parse(text: str) -> "Task":
-        head, *pairs = (part.strip() for part in text.split(","))
-        # A Gymnasium id may have a colon of its own, and so may a path.
-        split = head.partition if re.match(r"gym\s*:", head) else head.rpartition
+        head, comma, rest = (part.strip() for part in text.partition(","))
+        pairs = _split(rest, text) if comma else []
+        # A registry's id may have a colon of its own, and so may a path.
+        split = head.partition if re.match(r"(gym|pettingzoo)\s*:", head) else head.rpartition
         family, _, name = (part.strip() for part in split(":"))
         if not (family and name):
             raise InputError(
@@ -42,7 +48,7 @@ class Task:
                 )
             if key in options:
                 raise InputError(f"In the task {text!r}, {key} is given twice.")
-            options[key] = _read_option(value)
+            options[key] = _read_option(value, text)
         return Task(family, name, options)
 
     def __str__(self) -> str:
@@ -67,7 +73,72 @@ def standard_names(tasks: Iterable[str]) -> tuple[str, ...]:
     return standard if len(set(standard)) == len(standard) else written
 
 
-def _read_option(text: str) -> Option:
+def without_folders(task: str) -> str:
+    """A task or a policy with each absolute path cut to its last name, for what gets passed on."""
+    head, *options = (part.strip() for part in task.split(","))
+    source, colon, name = head.rpartition(":")
+    pairs = (option.partition("=") for option in options)
+    options = [_last_name(key.strip()) + sign + _last_name(x.strip()) for key, sign, x in pairs]
+    return ",".join([_last_name(source) + colon + _last_name(name), *options])
+
+
+def _last_name(text: str) -> str:
+    value = re.sub(r"""^([\[({'"\s]|\w{2,}['"]?:(?!//))*""", "", text)  # Within a list or a dict
+    opening = text.removesuffix(value)
+    path = PureWindowsPath(value)  # It reads both kinds of slash.
+    return opening + path.name if path.root or value.startswith("~") else text
+
+
+def nested(options: Mapping[str, Option]) -> dict[str, Any]:
+    """`a.b=1` is `a={b: 1}`."""
+    whole: dict[str, Any] = copy.deepcopy({k: x for k, x in options.items() if "." not in k})
+    for name in sorted(options.keys() - whole.keys()):
+        *path, last = name.split(".")
+        within = whole
+        for key in path:
+            if not isinstance(within := within.setdefault(key, {}), dict):
+                raise InputError(f"The option {name} is a part of {key}, which is not a dict.")
+        within[last] = copy.deepcopy(options[name])
+    return whole
+
+
+def _split(text: str, task: str) -> list[str]:
+    """At the commas that are in no value's brackets or quotes."""
+    parts, closers, start = [], list[str](), 0
+    for at, character in enumerate(text):
+        begins_value = text[start:at].rstrip()[-1:] in ("", "=", ":", ",", *BRACKETS)
+        if closers and character == closers[-1]:
+            closers.pop()
+        elif closers and closers[-1] in "'\"":
+            continue
+        elif begins_value and character in "'\"" and character in text[at + 1 :]:
+            closers.append(character)
+        elif (begins_value or closers) and character in BRACKETS:
+            closers.append(BRACKETS[character])
+        elif character == "," and not closers:
+            parts.append(text[start:at].strip())
+            start = at + 1
+        if len(closers) > MAX_DEPTH:
+            raise InputError(f"In the task {task!r}, brackets are nested over {MAX_DEPTH} deep.")
+    if closers:
+        raise InputError(f"The task {task!r} lacks a closing {closers[-1]}.")
+    return [*parts, text[start:].strip()]
+
+
+def _read_collection(text: str, task: str) -> Option:
+    items = [item for item in _split(text[1:-1], task) if item]
+    if text[0] != "{":
+        values = [_read_option(item, task) for item in items]
+        return values if text[0] == "[" else tuple(values)
+    entries = [re.fullmatch(r"""("[^"]*"|'[^']*'|[\w.+-]+)\s*[:=]\s*(.+)""", x) for x in items]
+    if not all(entries):
+        raise InputError(f"In the task {task!r}, {text} is not of the form {{key: value, ...}}.")
+    return {_read_option(x[1], task): _read_option(x[2], task) for x in entries if x}
+
+
+def _read_option(text: str, task: str = "") -> Option:
+    if text and BRACKETS.get(text[0]) == text[-1]:
+        return _read_collection(text, task)
     if quoted := re.fullmatch(r"""(['"])(.*)\1""", text):
         return quoted[2]
     if text == "None":
@@ -83,6 +154,14 @@ def _read_option(text: str) -> Option:
 
 
 def _write_option(value: Option) -> str:
+    if isinstance(value, dict):
+        entries = (f"{_write_option(key)}:{_write_option(each)}" for key, each in value.items())
+        return f"{{{','.join(entries)}}}"
+    if isinstance(value, list | tuple):
+        items = ",".join(map(_write_option, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
     if isinstance(value, str):
-        return value if value and _read_option(value.strip()) == value else f"'{value}'"
+        plain = value and not re.search(r"^[\[({]|[,\])}]", value)
+        quote = '"' if "'" in value else "'"
+        return value if plain and _read_option(value.strip()) == value else quote + value + quote
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -11,7 +11,7 @@ agent itself. Axis names, throughout the package:
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -19,8 +19,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from ma2rl.core.images import Image
 from ma2rl.core.spaces import as_space, blocks, is_index, option_count
 from ma2rl.core.trees import pad_to
 
@@ -68,6 +69,8 @@ class Layout:
     """Whether an agent's one row is its whole observation, and not one entity."""
     state_size: int = 0
     """How many numbers a flat task's global state has."""
+    images: tuple[Image, ...] = ()
+    """The pictures and grids that each agent observes beside its rows."""
 
     def __post_init__(self) -> None:
         if self.action_space is None:
@@ -133,6 +136,8 @@ class View(eqx.Module):
     """In the truth that further losses get."""
     belief: Float[Array, "*batch row column"] | None = None
     """For MA2RL's own actor: what its filter makes of each row."""
+    images: dict[str, Shaped[Array, "*batch_and_image"]] = eqx.field(default_factory=dict)
+    """For the image encoders. Any other network gets their encodings, as columns of row 0."""
 
     @property
     def known(self) -> Bool[Array, "*batch row"]:
@@ -151,6 +156,8 @@ class Observation(eqx.Module):
     alive: Bool[Array, "*batch agent"]
     state: Float[Array, "*batch state"] | None = None
     """For a flat task, which has no hidden rows to show its critic the world."""
+    images: dict[str, Shaped[Array, "*batch_agent_and_image"]] = eqx.field(default_factory=dict)
+    """By the names in the layout."""
 
     @classmethod
     def of_team(
@@ -161,6 +168,7 @@ class Observation(eqx.Module):
         *,
         alive: ArrayLike = True,
         target_rows: ArrayLike | Sequence[int] = (),
+        images: Mapping[str, ArrayLike] | None = None,
     ) -> Self:
         """A team without padding. Masks and target rows that all agents share may omit `agent`.
 
@@ -179,6 +187,7 @@ class Observation(eqx.Module):
             target_rows=per_agent(jnp.asarray(target_rows, jnp.int32)),
             action_mask=per_agent(jnp.asarray(action_mask, bool)),
             alive=jnp.broadcast_to(jnp.asarray(alive, bool), (agents,)),
+            images={name: jnp.asarray(each) for name, each in (images or {}).items()},
         )
 
     @property
@@ -213,6 +222,7 @@ class Observation(eqx.Module):
             target_rows=grown(self.target_rows, size.targets),
             action_mask=grown(self.action_mask, own_actions + size.targets),
             alive=grown(self.alive),
+            images={n: grown(x, *x.shape[self.alive.ndim :]) for n, x in self.images.items()},
         )
 
     def _keeping(self, rows: Bool[Array, "*batch agent row"]) -> View:
@@ -222,6 +232,7 @@ class Observation(eqx.Module):
             visible=self.visible & self.present & alive,
             present=self.present,
             target_rows=self.target_rows,
+            images=self.images,
         )
 
 
@@ -239,6 +250,9 @@ class Outcome(eqx.Module):
     info: dict[str, Float[Array, "*batch"]] = eqx.field(default_factory=dict)
     """For the metrics and scores, with the same keys at every step. An episode's last step counts,
     and an array counts as its mean."""
+    shaping: Float[Array, "*batch"] | Float[Array, "*batch agent"] | None = None
+    """Hints in the shape of `reward`. Training adds them to it, and fades them out over the first
+    half of the run. They are in no score."""
 
     @property
     def done(self) -> Bool[Array, "*batch"]:

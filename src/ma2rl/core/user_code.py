@@ -75,8 +75,14 @@ def blaming(task: str, when: str, kind: type[Exception] = TrainingError) -> Iter
     except (InputError, TrainingError):
         raise
     except (Exception, SystemExit) as error:
-        verb = "exited" if isinstance(error, SystemExit) else "failed"
-        raise kind(f"{task} {verb} {when}: {in_users_words(error)}") from error
+        raise blame(task, when, error, kind) from error
+
+
+def blame(
+    task: str, when: str, error: BaseException, kind: type[Exception] = TrainingError
+) -> Exception:
+    verb = "exited" if isinstance(error, SystemExit) else "failed"
+    return kind(f"{task} {verb} {when}: {in_users_words(error)}")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from ma2rl.core.settings import LearnSettings
 from ma2rl.core.trees import host_zeros, merge_axes, over, stack, take, zero_where
 from ma2rl.core.types import Decision, Observation, Outcome, Rollout, Size
 from ma2rl.data.reading import Cursors, Recorded
-from ma2rl.data.shards import OBSERVED, RESULTS, Frames
+from ma2rl.data.shards import RESULTS, Frames, observation_in
 from ma2rl.play.acting import Actor
 from ma2rl.play.base import Behaviour, Collector
 
@@ -83,8 +83,8 @@ class RecordedCollector(Collector):
 
     def _rollout(self, now: Frames, decision: Decision, after: Frames) -> Rollout:
         results: Any = map(now.get, RESULTS)
-        successor = take(_observation(after), np.s_[:, -self._learn.kept_successors :])
-        return Rollout(_observation(now), decision, Outcome(*results), successor)
+        successor = take(observation_in(after), np.s_[:, -self._learn.kept_successors :])
+        return Rollout(observation_in(now), decision, Outcome(*results), successor)
 
     def _read(self, state: ReadState, keys: np.ndarray, *, held_out: bool) -> Any:
         return stack(
@@ -123,10 +123,5 @@ def follow(
     return memory, merge_axes(decisions, 0)
 
 
-def _observation(frames: Frames) -> Observation:
-    arrays: Any = map(frames.get, OBSERVED)
-    return Observation(*arrays)
-
-
 def _script(frames: Frames) -> Any:
-    return _observation(frames), frames["action"], frames["terminated"] | frames["truncated"]
+    return observation_in(frames), frames["action"], frames["terminated"] | frames["truncated"]

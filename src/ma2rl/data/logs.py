@@ -22,8 +22,10 @@ def episode_from_arrays(
     truncated: bool,
     won: bool,
 ) -> Frames:
-    if layout.state_size:
-        raise InputError("This layout has a global state, which arrays lack. Use `watch`.")
+    if layout.state_size or layout.images:
+        raise InputError(
+            "This layout has a global state or images, which arrays lack. Use `watch`."
+        )
     rewards = as_numbers("rewards", rewards)
     if rewards.ndim not in (1, 2) or not (steps := len(rewards)):
         raise InputError("rewards must be [steps] or [steps, agents], with at least one step.")

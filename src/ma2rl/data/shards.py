@@ -24,7 +24,8 @@ from ma2rl.store.tensors import TensorFormat
 
 SHARD_FORMAT = TensorFormat("recording", version=1, upgrades={})
 STARTS = "episode_starts"
-OBSERVED = tuple(each.name for each in dataclasses.fields(Observation))
+OBSERVED = tuple(each.name for each in dataclasses.fields(Observation) if each.name != "images")
+IMAGE = "image."
 RESULTS = ("reward", "terminated", "truncated", "won")
 NAME = r"\d{6,}-[0-9a-f]+"
 PART = re.compile(rf"({NAME})\.\d{{4}}\.safetensors")
@@ -154,10 +155,19 @@ def as_frames(observation: Observation, action: Any, outcome: Outcome) -> Frames
 
 def observed_arrays(observation: Observation) -> Frames:
     arrays = {name: getattr(observation, name) for name in OBSERVED}
+    arrays |= {IMAGE + name: pixels for name, pixels in observation.images.items()}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+
+def observation_in(frames: Frames) -> Observation:
+    arrays: Any = {name: frames.get(name) for name in OBSERVED}
+    images: Any = {n.removeprefix(IMAGE): x for n, x in frames.items() if n.startswith(IMAGE)}
+    return Observation(**arrays, images=images)
 
 
 def ending_with(steps: Sequence[Frames], final: Frames) -> Frames:
     """An episode, from its stretches of steps and one frame with the final observation."""
-    last = {name: x if name in OBSERVED else np.zeros_like(x) for name, x in final.items()}
+    last = {
+        name: np.zeros_like(x) if name in ("action", *RESULTS) else x for name, x in final.items()
+    }
     return {name: np.concatenate([each[name] for each in (*steps, last)]) for name in last}

@@ -17,30 +17,28 @@ from ma2rl.core.user_code import kinds_of
 from ma2rl.data.interrupts import uninterrupted
 from ma2rl.data.logs import checked_codes, shown
 from ma2rl.data.shards import Frames, Header, as_frames, ending_with, observed_arrays
+from ma2rl.envs.adapters.batches import is_batch
+from ma2rl.envs.adapters.dialects import Gymnasium
+from ma2rl.envs.adapters.gymnasium_team import GymnasiumTeam
 from ma2rl.envs.adapters.libraries import adaptation, is_compiled
 from ma2rl.envs.adapters.listening import listen_again
-from ma2rl.envs.adapters.parallel import GymnasiumTeam, is_turn_based
+from ma2rl.envs.adapters.parallel import RLLIB, is_turn_based
 from ma2rl.envs.adapters.petting_zoo import PettingZoo
 from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.adapters.wrapper import Wrapper
+from ma2rl.envs.asking import MAX_OVERSHOOT
 from ma2rl.envs.checker.contract import bad_values, describe_breach
 
 Keep = Callable[[Header, Frames], None]
-
-# In half ranges. A controller or its noise overshoots a bound, but further off it has other units.
-MAX_OVERSHOOT = 10.0
 
 
 @contextlib.contextmanager
 def watching(task: str, env: Any, keep: Keep) -> Iterator[None]:
     """Its own methods are swapped: a wrapper would hide its type from the user's other tools."""
     stepped = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
-    if (
-        not stepped
-        or is_compiled(env)
-        or "gymnasium.VectorEnv" in kinds_of(env)
-        or is_turn_based(env)
-    ):
+    known = "gymnasium.Env" in kinds_of(env) or callable(getattr(env, "action_space", None))
+    other = is_compiled(env) or is_batch(env) or is_turn_based(env) or RLLIB in kinds_of(env)
+    if other or not (stepped and known):
         raise InputError(
             "`watch` takes one PettingZoo ParallelEnv or Gymnasium environment, and not a "
             f"{type(env).__name__}. For any other, give arrays to `write`."
@@ -63,7 +61,7 @@ class _Listener:
         self._reset, self._step = env.reset, env.step
         self._task, self._keep, self._echo = task, keep, _Echo(env)
         gymnasium = "gymnasium.Env" in kinds_of(env)
-        self._gymnasium = GymnasiumTeam(task, self._echo) if gymnasium else None
+        self._gymnasium = GymnasiumTeam(Gymnasium(task, self._echo)) if gymnasium else None
         self._parallel = self._gymnasium or self._echo
         self._adapter = PettingZoo(task, self._parallel, None)
         self._steps: list[Frames] | None = None
@@ -152,7 +150,8 @@ class _Listener:
 
     def _check(self, seen: Observation, outcome: Outcome | None) -> None:
         adapter, space = self._adapter, self._adapter.reader.shapes.layout.action_space
-        for breach in (*adapter.take_breaches(), *bad_values(adapter, space, seen, outcome)):
+        bad = bad_values(adapter.agent_name, space, seen, outcome)
+        for breach in (*adapter.take_breaches(), *bad):
             problem, self._steps = describe_breach(breach, len(self._steps or ())), None
             raise InputError(f"The watched environment breaks the contract. {problem}")
 

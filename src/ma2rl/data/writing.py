@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from ma2rl.core.columns import flagged_agents, reads_same
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.paths import write_failure
+from ma2rl.core.types import Layout
 from ma2rl.data.claims import release
 from ma2rl.data.interrupts import uninterrupted
 from ma2rl.data.naming import begin_shard, number_of, some_shard
@@ -33,15 +35,24 @@ class ShardWriter:
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
 
+    def layout_for(self, layout: Layout, agents: int) -> Layout:
+        """That of the folder, if an earlier release recorded this task there with more columns."""
+        stored = shard.header.layout if (shard := self._some_shard()) else layout
+        return stored if flagged_agents(stored) == agents and reads_same(stored, layout) else layout
+
     def check_accepts(self, header: Header) -> None:
+        if shard := self._some_shard():
+            shard.check_matches(header.layout, f"{header.task}, which was to join it")
+
+    def _some_shard(self) -> Shard | None:
         while path := some_shard(self._folder):
             try:
-                shard = Shard.at(path)
+                return Shard.at(path)
             except InputError:
                 if os.path.lexists(path):
                     raise
-                continue  # It was a part, and its shard is now whole.
-            return shard.check_matches(header.layout, f"{header.task}, which was to join it")
+                # It was a part, and its shard is now whole.
+        return None
 
     def add(
         self, header: Header, episode: Frames, number: int | None = None, *, hold: bool = False

@@ -24,6 +24,7 @@ from ma2rl.envs.names import (
     identity,
     includes,
 )
+from ma2rl.envs.opening import open_factory
 from ma2rl.envs.ranges import ranged_options
 from ma2rl.envs.unrevealed import Unrevealed
 
@@ -67,7 +68,7 @@ def make_env(
             made = functools.partial(family.make, task.name), task.options
             factory = functools.partial(factories.called_with_options, family.name, *made)
         compiled = family is not None and family.foreign == "compiled"
-        return factories.open_factory(
+        return open_factory(
             text or str(task), factory, run, sides, strict=strict, known_compiled=compiled
         )
 
@@ -103,7 +104,7 @@ class Catalogue:
 
     def make_env(self, name: str, run: RunSettings = DEFAULTS, sides: Sides = ONE_SIDE) -> AnyEnv:
         if name in self._factories:
-            return factories.open_factory(name, self._factories[name], run, sides)
+            return open_factory(name, self._factories[name], run, sides)
         return make_env(name, run, sides)
 
     def _register(self, factory: factories.Factory) -> str:

@@ -9,12 +9,14 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RewardMode
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 
 MAX_AGENTS = 1000
+MAX_ROWS = 1_000_000
 MAX_TIME_LIMIT = 10_000
 
 State = TypeVar("State")
@@ -48,8 +50,8 @@ class Adaptation:
     """How that library's users add up a team's rewards."""
     observed: tuple[tuple[int, ...], ...] = ()
     """For a flat view, the distinct shapes that agents observe."""
-    has_state: bool = False
-    """Whether the global state is the environment's own, and not its agents' views joined."""
+    versions: tuple[tuple[str, str], ...] = ()
+    """Of the installed packages that the environment comes from."""
     trial: Trial = Trial()
 
 
@@ -107,6 +109,14 @@ class Env(abc.ABC, Generic[State]):
 
     def board(self, state: State) -> Board | None:
         """None unless the task is played on a grid."""
+        return None
+
+    def render(self, state: State) -> Any:
+        """For replays without a geometry: an RGB picture of a state, or text. It is not traced."""
+        return None
+
+    def ask(self, function: BotFunction, state: State, seen: Observation) -> np.ndarray | None:
+        """The codes of what a user's function does. None if it is to read entity rows."""
         return None
 
     def against(self, opponent: Player) -> "Env[State]":

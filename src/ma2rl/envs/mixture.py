@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
@@ -39,13 +40,20 @@ def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] 
     # Its agents are in every episode, so only theirs are rewards that can be compared.
     smallest, has_wins = min(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
     adaptation = dataclasses.replace(smallest.adaptation, trial=_joined_trials(envs))
+    layout = dataclasses.replace(smallest.layout, state_size=0)  # A state has its team's size.
     if isinstance(smallest, Env):
         mixed = _Compiled(envs, smallest, size, has_wins)
-        mixed.adaptation = adaptation
+        mixed.layout, mixed.adaptation = layout, adaptation
         return mixed
-    start = functools.partial(_Hosted, envs, size)
-    return dataclasses.replace(
-        smallest, size=size, has_wins=has_wins, start=start, task=str(task), adaptation=adaptation
+    if any(env.exclusive or (env.batching and env.batching.copies > 1) for env in envs):
+        raise InputError(
+            f"{task} is a batch, or allows one copy in a process, so its episodes cannot draw "
+            "their own size. Name each size as a task."
+        )
+    start = functools.partial(_Hosted, [env.start for env in envs], envs, size)
+    drawing = functools.partial(_Hosted, [env.start_rendering for env in envs], envs, size)
+    return HostEnv(
+        layout, size, has_wins, start, str(task), smallest.rewards_by_agent, adaptation, drawing
     )
 
 
@@ -60,7 +68,10 @@ def _joined_trials(envs: Sequence[Env[Any] | HostEnv]) -> Trial:
 
 
 def _check_alike(envs: Mapping[str, Any]) -> None:
-    kinds = {(env.layout, type(env), env.rewards_by_agent): task for task, env in envs.items()}
+    kinds = {
+        (dataclasses.replace(env.layout, state_size=0), type(env), env.rewards_by_agent): task
+        for task, env in envs.items()
+    }
     if len(kinds) > 1:
         one, other, *_ = kinds.values()
         raise InputError(
@@ -73,7 +84,7 @@ class _Compiled(Env[Mixed]):
     """Under `vmap` a branch saves nothing, so every member steps, and one of them counts."""
 
     def __init__(self, envs: Sequence[Env[Any]], like: Env[Any], size: Size, wins: bool) -> None:
-        self._envs, self.layout, self.size, self.has_wins = envs, like.layout, size, wins
+        self._envs, self.size, self.has_wins = envs, size, wins
         self.rewards_by_agent = like.rewards_by_agent
 
     def reset(self, key: PRNGKeyArray) -> Mixed:
@@ -83,7 +94,7 @@ class _Compiled(Env[Mixed]):
 
     def observe(self, key: PRNGKeyArray, state: Mixed) -> Observation:
         each = zip(self._envs, state[1], strict=True)
-        seen = (env.observe(key, own).padded(self.size) for env, own in each)
+        seen = (_grown(env.observe(key, own), self.size, jnp.pad) for env, own in each)
         chosen: Observation = _select(state[0], *seen)
         return chosen
 
@@ -105,6 +116,13 @@ class _Compiled(Env[Mixed]):
         chosen: Array = _select(state[0], *(pad_to(x, [self.size.targets], pad) for x in given))
         return chosen
 
+    def render(self, state: Mixed) -> Any:
+        return self._envs[int(state[0])].render(state[1][int(state[0])])
+
+    def ask(self, function: BotFunction, state: Mixed, seen: Observation) -> np.ndarray | None:
+        codes = self._envs[int(state[0])].ask(function, state[1][int(state[0])], seen)
+        return _for_all(codes, self.size)
+
     def against(self, opponent: Player) -> Env[Mixed]:
         mixed = copy.copy(self)
         mixed._envs = [env.against(opponent) for env in self._envs]
@@ -112,22 +130,28 @@ class _Compiled(Env[Mixed]):
 
 
 class _Hosted(Simulator):
-    def __init__(self, envs: Sequence[HostEnv], size: Size) -> None:
+    def __init__(self, starts: Sequence[Any], envs: Sequence[HostEnv], size: Size) -> None:
         self._envs, self._size = envs, size
-        self._simulators = [env.start() for env in envs]
+        self._simulators = [start() for start in starts]
 
     def reset(self, seed: int) -> Observation:
         # Not the seed alone, from which the member's own draws may come.
         self._drawn = int(np.random.default_rng([seed, 1]).integers(len(self._envs)))
-        return self._member.reset(seed).padded(self._size, np.pad)
+        return _grown(self._member.reset(seed), self._size, np.pad)
 
     def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
         seen, outcome = self._member.step(actions[: self._envs[self._drawn].size.agents])
-        return seen.padded(self._size, np.pad), _padded(outcome, self._size, np.pad)
+        return _grown(seen, self._size, np.pad), _padded(outcome, self._size, np.pad)
 
     def face(self, weights: Sequence[np.ndarray]) -> None:
         for each in self._simulators:
             each.face(weights)
+
+    def ask(self, function: BotFunction) -> np.ndarray | None:
+        return _for_all(self._member.ask(function), self._size)
+
+    def render(self) -> Any:
+        return self._member.render()
 
     def close(self) -> None:
         for each in self._simulators:
@@ -148,7 +172,18 @@ def _select(index: Int[Array, ""], *trees: Any) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves)[index], *trees)
 
 
+def _grown(seen: Observation, size: Size, pad: Callable[..., Any]) -> Observation:
+    return dataclasses.replace(seen.padded(size, pad), state=None)
+
+
+def _for_all(codes: np.ndarray | None, size: Size) -> np.ndarray | None:
+    return None if codes is None else pad_to(codes, (size.agents, *codes.shape[1:]), np.pad)
+
+
 def _padded(outcome: Outcome, size: Size, pad: Callable[..., Any]) -> Outcome:
     if not outcome.by_agent:
         return outcome
-    return dataclasses.replace(outcome, reward=pad_to(outcome.reward, [size.agents], pad))
+    reward, shaping = jax.tree.map(
+        lambda each: pad_to(each, [size.agents], pad), (outcome.reward, outcome.shaping)
+    )
+    return dataclasses.replace(outcome, reward=reward, shaping=shaping)

@@ -34,15 +34,20 @@ def family_defaults(task: str) -> Mapping[str, Any]:
 def identity(text: str) -> Hashable:
     """Equal for all names of one task, as far as can be told without running a user's code."""
     task = Task.parse(text)
+    options = frozenset((key, _frozen(value)) for key, value in task.options.items())
     if family := families().get(task.family):
         parameters = inspect.signature(family.make).parameters
-        defaults = {(key, parameter.default) for key, parameter in parameters.items()}
+        defaults = {(key, _frozen(each.default)) for key, each in parameters.items()}
         defaults.add(("reveal", True))
         # spread:03 is spread:3, and a line-up against itself needs no second half.
         name = re.sub(r"^(smacv2_)?(\w+)_vs_\2(_units)?$", r"\1\2\3", task.name.lstrip("0"))
-        return family.name, name, frozenset(task.options.items() - defaults)
+        return family.name, name, options - defaults
     file = task.family if task.family.endswith(".py") else f"{task.family.replace('.', '/')}.py"
-    return user_path(file).resolve(), task.name, frozenset(task.options.items())
+    return user_path(file).resolve(), task.name, options
+
+
+def _frozen(option: Any) -> Hashable:
+    return option if isinstance(option, int | float | str | None) else (repr(option),)
 
 
 def includes(whole: str, task: str) -> bool:

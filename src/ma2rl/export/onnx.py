@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ma2rl.core.agent_ids import append_ids
-from ma2rl.core.errors import InputError, import_extra
+from ma2rl.core.errors import InputError, import_extra, unknown
+from ma2rl.core.paths import write_output
 from ma2rl.core.spaces import decode
 from ma2rl.core.trees import by_name, host_zeros
 from ma2rl.core.types import Size, View
@@ -23,11 +25,25 @@ from ma2rl.store.policy import Policy
 from ma2rl.store.tensors import METADATA_KEY
 
 ONNX_FORMAT = 3
+IMAGE = "image."
 TOLERANCE = 1e-4
 CHECK_STEPS = 8
 OPTIONAL: Any = {"action_mask": "true", "noise": "uniform"}
 # A uniform draw is kept this far from 0 and 1, where a Gumbel or a normal one is infinite.
 MARGIN = 1e-7
+
+
+def export(policy: Policy, path: Path, *, sample: bool | None, family: str) -> tuple[bool, float]:
+    """Write the model. Gives whether it samples, and its largest difference from the policy."""
+    members = policy.by_family
+    if len(members) > 1 and not family:
+        raise InputError(f"A model plays one family. Give --family: {', '.join(members)}.")
+    if (own := members.get(family or min(members))) is None:
+        raise unknown("family", family, members)
+    own = own if sample is None else dataclasses.replace(own, samples=bool(sample))
+    difference = check(content := to_onnx(own), own)
+    write_output(path, content)
+    return own.samples, difference
 
 
 def to_onnx(policy: Policy) -> bytes:
@@ -64,6 +80,7 @@ def check(content: bytes, policy: Policy) -> float:
                 "agent_ids": rng.integers(8, size=batch, dtype=np.int32),
                 "noise": rng.random((batch, sum(actor.blank_draws(size).counts)), np.float32),
                 **memory,
+                **_random_images(policy, batch, rng),
             }
             with jax.default_matmul_precision("highest"):  # A GPU's default keeps three digits.
                 expected = jax.jit(_step)(actor, **feed)
@@ -86,7 +103,7 @@ def check(content: bytes, policy: Policy) -> float:
 
 
 def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
-    blueprint = policy.blueprint
+    blueprint, layout = policy.blueprint, policy.layout
     axes: Any = jax.export.symbolic_shape("batch, rows, targets")
     batch, rows, targets = axes
     if not blueprint.algorithm.any_size:
@@ -102,6 +119,7 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
         "visible": jax.ShapeDtypeStruct((batch, rows), bool),
         "target_rows": jax.ShapeDtypeStruct((targets,), np.int32),
         **{name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for name, x in memory.items()},
+        **{IMAGE + x.name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for x in layout.images},
         "agent_ids": jax.ShapeDtypeStruct((batch,), np.int32),
         "action_mask": jax.ShapeDtypeStruct((batch, options), bool),
         "noise": jax.ShapeDtypeStruct((batch, sum(draws.counts)), np.float32),
@@ -123,9 +141,9 @@ def _step(
     agent_ids: Int[Array, " batch"] | None = None,
     action_mask: Bool[Array, "batch action"] | None = None,
     noise: Float[Array, "batch draw"] | None = None,
-    **memories: Array,
+    **further: Array,
 ) -> OrderedDict[str, Array]:
-    """The model's outputs, by name."""
+    """The model's outputs, by name. The `further` inputs are its memory and its images."""
     if target_rows is None:
         target_rows = jnp.zeros(0, jnp.int32)
     if action_mask is None:
@@ -136,11 +154,13 @@ def _step(
     if actor.sample and noise is not None:
         draws = _from_uniform(draws, noise)
     space, blank = actor.layout.action_space, actor.network.blank_memory(visible.shape[1])
-    leaves = [memories[name] for name in _named("memory", blank)]
+    leaves = [further[name] for name in _named("memory", blank)]
+    images = {each.name: each.kept(further[IMAGE + each.name]) for each in actor.layout.images}
 
-    def agent(entities: Array, visible: Array, legal: Array, memory: Any, draws: Draws) -> Any:
+    def agent(seen: tuple, legal: Array, memory: Any, draws: Draws) -> Any:
+        entities, visible, images = seen
         masked = jnp.where(visible[:, None], entities, 0.0)  # Eq. 1
-        view = View(masked, visible, jnp.ones_like(visible), target_rows)
+        view = View(masked, visible, jnp.ones_like(visible), target_rows, images=images)
         output, memory = actor.step(view, memory, draws.noise)
         policy, logits = actor.distribution(output.scores, legal), output.scores
         action = policy.sample(draws.action) if actor.sample else policy.best()
@@ -149,7 +169,9 @@ def _step(
         return logits, action, actor.network.after_action(memory, action)
 
     memory = jax.tree.unflatten(jax.tree.structure(blank), leaves)
-    logits, action, memory = jax.vmap(agent)(entities, visible, action_mask, memory, draws)
+    logits, action, memory = jax.vmap(agent)(
+        (entities, visible, images), action_mask, memory, draws
+    )
     outputs = _named("next_memory", memory) | _named("action", decode(space, action))
     return OrderedDict(logits=logits, **outputs)
 
@@ -164,6 +186,16 @@ def _from_uniform(zeros: Draws, noise: Float[Array, "batch draw"]) -> Draws:
 def _named(stem: str, tree: Any) -> dict[str, Any]:
     """`stem` for a lone array, and `stem.path` for each of several."""
     return {f"{stem}.{name}" if name else stem: leaf for name, leaf in by_name(tree).items()}
+
+
+def _random_images(policy: Policy, batch: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """In about the units that it trained on."""
+    images = {}
+    for image in policy.layout.images:
+        gain = np.asarray(policy.scaling.image_gains[image.name] if policy.scaling else 1.0)
+        pixels = 2 * rng.random((batch, *image.shape)) / np.where(gain > 0, gain, 1)
+        images[IMAGE + image.name] = pixels.clip(0, 255).astype(image.dtype)
+    return images
 
 
 def _check_sizes(policy: Policy) -> list[Size]:

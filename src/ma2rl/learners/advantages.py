@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import ByEnv, mean_over_devices
-from ma2rl.backend.slices import in_slices
+from ma2rl.backend.slices import image_rows, in_slices
 from ma2rl.core.network import Memory
 from ma2rl.core.trees import host_zeros, take, zero_where
 from ma2rl.learners.base import Batch, ByTask, Experience, Inputs, UpdateConfig, Values
@@ -115,7 +115,8 @@ def evaluate(
     """The memory before each step and after the last, each step's value, and its successor's."""
     batch, successor = experience.batch, experience.successor
     time, envs, *table = batch.inputs.observation.visible.shape
-    value = in_slices(for_cpu(value), envs, math.prod(table))
+    rows = math.prod(table) + image_rows(batch.inputs.observation.images, 2)
+    value = in_slices(for_cpu(value), envs, rows)
     has_every_successor = len(successor.alive) == time
 
     def step(before: Memory, given: tuple) -> tuple[Memory, tuple]:

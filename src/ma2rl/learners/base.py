@@ -17,6 +17,7 @@ from ma2rl.core.settings import LearnSettings
 from ma2rl.core.spaces import Space
 from ma2rl.core.types import Decision, NextSighting, Observation, Outcome, View
 from ma2rl.learners.groups import Group
+from ma2rl.nn.scaling import scaled_images
 
 Metrics = dict[str, Array]
 ByTask = Float[Array, " task"]
@@ -31,6 +32,8 @@ class Inputs(eqx.Module):
     clock: Float[Array, "*batch dial"]
     stretch: Float[Array, "*batch"] | None
     """See `View`."""
+    image_gains: dict[str, Array] = eqx.field(default_factory=dict)
+    """Under the same axes. Images are scaled only as they are read, so `uint8` stays small."""
 
     @property
     def alive(self) -> Bool[Array, "*batch agent"]:
@@ -39,13 +42,18 @@ class Inputs(eqx.Module):
     @property
     def masked(self) -> View:
         """What the actor reads."""
-        return dataclasses.replace(self.observation.masked(), stretch=self._by_agent(self.stretch))
+        return self._scaled(self.observation.masked())
 
     @property
     def unmasked(self) -> View:
         """What the critic reads: hidden rows too, and the time-limit features."""
-        clock, stretch = map(self._by_agent, (self.clock, self.stretch))
-        return dataclasses.replace(self.observation.unmasked(), clock=clock, stretch=stretch)
+        view = self._scaled(self.observation.unmasked())
+        return dataclasses.replace(view, clock=self._by_agent(self.clock))
+
+    def _scaled(self, view: View) -> View:
+        gains = {name: self._by_agent(gain) for name, gain in self.image_gains.items()}
+        images = scaled_images(view.images, gains)
+        return dataclasses.replace(view, stretch=self._by_agent(self.stretch), images=images)
 
     def _by_agent(self, shared: Array | None) -> Array | None:
         if shared is None:
@@ -137,6 +145,8 @@ class Learner(abc.ABC):
     """False if an action must be one choice."""
     imitates: ClassVar[bool] = False
     """True if it can learn from offline data."""
+    encodes_images: ClassVar[bool] = True
+    """False if it needs the actor as it was built. Small images then become plain columns."""
 
     @property
     def subsamples_agents(self) -> bool:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ma2rl.backend.placement import gather_over_devices
+from ma2rl.backend.placement import gather_over_devices, max_over_devices
 from ma2rl.core.types import Layout, Observation
 from ma2rl.nn import Scaling
 
@@ -96,8 +96,9 @@ def refitted(
     own, others, states = [], [], []
     for seen in observations:
         known = seen.present & seen.alive[..., None] & seen.unmasked().known
-        own.append(sampled(seen.entities[..., 0, :], known[..., 0]))
-        others.append(sampled(seen.entities[..., 1:, :], known[..., 1:]))
+        if layout.features:
+            own.append(sampled(seen.entities[..., 0, :], known[..., 0]))
+            others.append(sampled(seen.entities[..., 1:, :], known[..., 1:]))
         if seen.state is not None:
             states.append(sampled(seen.state, jnp.ones(seen.state.shape[:-1], bool)))
 
@@ -108,7 +109,25 @@ def refitted(
     if of_state is not None:
         unnamed = Layout(layout.family, tuple(map(str, range(layout.state_size))))
         of_state = fitted(of_state, unnamed, joined(states), joined(states)[:, :0], settled)
-    return replace(fitted(scaling, layout, joined(own), joined(others), settled), of_state=of_state)
+    image_gains = {
+        name: fitted_gain(gain, [seen.images[name] for seen in observations], settled)
+        for name, gain in scaling.image_gains.items()
+    }
+    if layout.features:
+        scaling = fitted(scaling, layout, joined(own), joined(others), settled)
+    return replace(scaling, of_state=of_state, image_gains=image_gains)
+
+
+def fitted_gain(gain: Array, images: Sequence[Array], settled: Array) -> Array:
+    """Each channel's largest value comes out as 1. Zero stays zero, since most grids are sparse."""
+
+    def largest(pixels: Array) -> Array:
+        pixels = jnp.abs(pixels).reshape(-1, *pixels.shape[-gain.ndim :]).max(0)
+        shared = [axis for axis, length in enumerate(gain.shape) if length == 1]
+        return pixels.max(shared, keepdims=True).astype(jnp.float32)
+
+    reach = max_over_devices(jnp.stack(list(map(largest, images))).max(0))
+    return _regained(gain, reach, ~settled | (gain == 0))
 
 
 def sampled(rows: Float[Array, "*row feature"], known: Bool[Array, "*row"]) -> Sample:

@@ -30,7 +30,7 @@ from ma2rl.learners.sgd import (
     minibatches,
     minimise,
 )
-from ma2rl.learners.unroll import step_without_noise, unroll_actor, unroll_critic
+from ma2rl.learners.unroll import step_critic, unroll_actor, unroll_critic
 from ma2rl.nn import masked_mean
 from ma2rl.nn.actions import Distribution, distribution, perturbed
 
@@ -95,8 +95,8 @@ class PPO(PPOSettings, Learner):
         self, config: UpdateConfig, networks: ActorCritic, inputs: Inputs, memory: Memory
     ) -> tuple[Values, Memory]:
         """Of one step, with the critic's next memory."""
-        output, memory = step_without_noise(networks.critic, inputs.unmasked, memory)
-        return team_value(config, output.scores[..., 0], inputs.alive), memory
+        values, memory = step_critic(networks.critic, inputs.unmasked, memory)
+        return team_value(config, values, inputs.alive), memory
 
     def loss(
         self, config: UpdateConfig, networks: ActorCritic, batch: Batch, key: PRNGKeyArray

@@ -37,6 +37,8 @@ class TaskStatistics(eqx.Module):
 
     elapsed: ByEnv
     """Steps of the episodes under way, under the axes `env task`."""
+    since_start: ByEnv
+    """Steps since all episodes began together, under the same axes."""
     longest: ByTask
     """The most steps in one episode. No task declares its time limit, so this stands for it."""
     mean_reward: ByTask
@@ -50,7 +52,9 @@ class TaskStatistics(eqx.Module):
         elapsed, levels = parameter(np.zeros((envs, len(group.tasks)))), None
         if group.ranged:
             levels = Levels.initial(group, envs)
-        return TaskStatistics(ByEnv(elapsed), elapsed[0], elapsed[0], elapsed[0], levels)
+        return TaskStatistics(
+            ByEnv(elapsed), ByEnv(elapsed), elapsed[0], elapsed[0], elapsed[0], levels
+        )
 
 
 def preprocess(
@@ -80,7 +84,10 @@ def _of_group(
     settings, seen, given = config.settings, rollout.observation, rollout.outcome
     elapsed, steps = count_steps(statistics.elapsed.value, given.done)
     longest = jnp.maximum(statistics.longest, max_over_devices(steps.max((0, 1))) + 1)
-    statistics = replace(statistics, elapsed=ByEnv(elapsed), longest=longest)
+    since_start = ByEnv(statistics.since_start.value + len(steps))
+    statistics = replace(
+        statistics, elapsed=ByEnv(elapsed), since_start=since_start, longest=longest
+    )
 
     # A time limit is an end that the critic sees coming, or else a cut (Pardo et al. 2018).
     if settings.truncation == "end":
@@ -145,9 +152,13 @@ def agent_weights(alive: Bool[Array, "time env task agent"]) -> Float[Array, "ti
 def _normalised(observation: Observation, scaling: Scaling | None, clock: Array) -> Inputs:
     if scaling is None:
         return Inputs(observation, clock, None)
-    view = scaling(replace(observation.unmasked(), state=observation.state))
+    view = scaling(replace(observation.unmasked(), state=observation.state, images={}))
     observation = replace(observation, entities=view.entities, state=view.state)
-    return Inputs(observation, clock, jnp.broadcast_to(scaling.stretch, clock.shape[:-1]))
+    stretch, gains = jax.tree.map(
+        lambda each: jax.lax.broadcast(each, clock.shape[:-1]),
+        (scaling.stretch, scaling.image_gains),
+    )
+    return Inputs(observation, clock, stretch, gains)
 
 
 def _with_rewards(

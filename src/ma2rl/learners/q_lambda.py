@@ -20,7 +20,7 @@ from ma2rl.learners.base import Batch, Experience, Inputs, Learner, Metrics, Upd
 from ma2rl.learners.ppo import OnPolicyState, team_value, value_error
 from ma2rl.learners.settings import QSettings
 from ma2rl.learners.sgd import Loss, initial_optimisers, learning_rates, minibatches, minimise
-from ma2rl.learners.unroll import step_without_noise, unroll, unroll_critic
+from ma2rl.learners.unroll import step_critic, step_without_noise, unroll, unroll_critic
 
 ByAgent = Float[Array, "*batch agent"]
 
@@ -68,10 +68,10 @@ class QLambda(QSettings, Learner):
     ) -> tuple[Values, Memory]:
         """The team's max Q at one step, with both networks' next memory."""
         acted, actors = step_without_noise(networks.actor, inputs.masked, memory[0])
-        judged, critics = step_without_noise(networks.critic, inputs.unmasked, memory[1])
+        bias, critics = step_critic(networks.critic, inputs.unmasked, memory[1])
         legal = inputs.observation.action_mask
         best = jnp.where(legal.any(-1), jnp.where(legal, acted.scores, -jnp.inf).max(-1), 0.0)
-        return _mixed(config, best, judged.scores[..., 0], inputs.alive), (actors, critics)
+        return _mixed(config, best, bias, inputs.alive), (actors, critics)
 
     def loss(
         self, config: UpdateConfig, networks: ActorCritic, batch: Batch, key: PRNGKeyArray

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import mean_over_devices, own_key
-from ma2rl.backend.slices import slice_count
+from ma2rl.backend.slices import image_rows, slice_count
 from ma2rl.core.trees import merge_axes, take
 from ma2rl.learners.base import Batch, Metrics, UpdateConfig
 from ma2rl.learners.subsampling import AgentSample, of_agents, sample_agents
@@ -112,8 +112,8 @@ def minibatches(
     chunks = batches[0].done.shape[1] * settings.chunks_per_env
     counts = [min(agents or each.size.agents, each.size.agents) for each in config.groups]
     rows_per_chunk = settings.chunk * sum(
-        len(group.tasks) * count * group.size.rows
-        for group, count in zip(config.groups, counts, strict=True)
+        len(group.tasks) * count * (group.size.rows + image_rows(x.inputs.observation.images, 4))
+        for group, count, x in zip(config.groups, counts, batches, strict=True)
     )
     slices = slice_count(chunks // settings.minibatches, rows_per_chunk)
     # The first keys are the same whatever the count, so slices change no minibatch.

@@ -21,6 +21,19 @@ def step_without_noise(network: Network, views: View, memory: Memory) -> tuple[O
     return over(views.visible.ndim - 1, lambda view, own: network(view, own, noise))(views, memory)
 
 
+def step_critic(critic: Network, views: View, memory: Memory) -> tuple[Array, Memory]:
+    """Each agent's value at one step, and the next memory."""
+    noise, axes = critic.blank_noise(views.visible.shape[-1]), views.visible.ndim - 1
+
+    def value(view: View, percept: Any, memory: Memory) -> tuple[Array, Memory]:
+        recalled, memory = critic.remember(percept, memory, noise)
+        return critic.decide(view, percept, recalled, noise).scores[0], memory
+
+    percepts = over(axes, lambda view: critic.perceive(view, noise))(views)
+    percepts = over(axes - 1, critic.pool)(percepts, views.visible[..., 0])
+    return over(axes, value)(views, percepts, memory)
+
+
 def unroll(
     network: Network,
     views: View,
@@ -28,9 +41,13 @@ def unroll(
     memory: Memory,
     forget: Forget,
     actions: Array | None = None,
+    *,
+    pooled: bool = False,
 ) -> tuple[Scores, Any]:
     """A network's scores along chunks, and what it recalled. Memory clears after `forget`."""
     percepts = over(3, network.perceive)(views, noise)
+    if pooled:
+        percepts = over(2, network.pool)(percepts, views.visible[..., 0])
 
     def step(memory: Memory, inputs: tuple) -> tuple[Memory, Any]:
         percept, noise, forget, action = inputs
@@ -56,7 +73,7 @@ def unroll_critic(critic: Network, batch: Batch, memory: Memory) -> tuple[Array,
     """Each agent's value along chunks, and what the critic recalled."""
     views = batch.inputs.unmasked
     zero_noise = over(3, lambda view: critic.blank_noise(len(view.visible)))(views)
-    scores, recalled = unroll(critic, views, zero_noise, memory, batch.forget)
+    scores, recalled = unroll(critic, views, zero_noise, memory, batch.forget, pooled=True)
     return scores[..., 0], recalled
 
 

@@ -1,12 +1,15 @@
 """From a task's own units to columns of order one, which is what networks learn from."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ma2rl.core.images import Image
 from ma2rl.core.types import View
 from ma2rl.nn.layers import parameter
 
@@ -34,13 +37,18 @@ class Scaling(eqx.Module):
     tail: Float[Array, ""]
     """The weight of that logarithm. It is 0 in a policy that trained on inputs cut at `BOUND`."""
     of_state: "Scaling | None" = None
+    image_gains: dict[str, Array] = eqx.field(default_factory=dict)
+    """For each channel of each image. Zero for one that has never been anything but zero."""
 
     @staticmethod
-    def uniform(features: int, gain: float = 1.0, state_size: int = 0) -> "Scaling":
+    def uniform(
+        features: int, gain: float = 1.0, state_size: int = 0, images: Sequence[Image] = ()
+    ) -> "Scaling":
         zeros, one = parameter(np.zeros(features)), parameter(np.ones(()))
         gains = parameter(np.full(features, gain))
         of_state = Scaling.uniform(state_size, gain) if state_size else None
-        return Scaling(zeros, gains, zeros, zeros, zeros, one, one, of_state)
+        of_images = {x.name: parameter(np.full(x.channel_shape, gain)) for x in images}
+        return Scaling(zeros, gains, zeros, zeros, zeros, one, one, of_state, of_images)
 
     def __call__(self, view: View) -> View:
         """A hidden row of zeros stays zeros: it is masked, dead or unknown."""
@@ -52,6 +60,7 @@ class Scaling(eqx.Module):
             entities=jnp.where(known[..., None], self._applied(view.entities), 0.0),
             stretch=jnp.broadcast_to(self.stretch, known.shape[:-1]),
             state=state,
+            images=scaled_images(view.images, self.image_gains),
         )
 
     def restore(self, scaled: Rows) -> Rows:
@@ -78,6 +87,13 @@ class Scaling(eqx.Module):
             jnp.where(own, self.own_gain, self.gain),
             jnp.where(own, self.own_origin, self.marker),
         )
+
+
+def scaled_images(images: Mapping[str, Array], gains: Mapping[str, Any]) -> dict[str, Array]:
+    return {
+        name: _bounded(pixels.astype(jnp.float32) * gains[name]) if gains else pixels
+        for name, pixels in images.items()
+    }
 
 
 def _bounded(values: Rows) -> Rows:

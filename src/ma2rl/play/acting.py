@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ma2rl.core.agent_ids import with_ids
+from ma2rl.core.columns import as_read
 from ma2rl.core.network import Choice, Memory, Network, Output
 from ma2rl.core.players import Move, Player
 from ma2rl.core.trees import zero_where
@@ -95,6 +96,7 @@ class Actor(Player):
         ids: Int[Array, " agent"] | None = None,
     ) -> Move:
         """Every agent acts on its masked view, or as `recorded`. One that is not alive forgets."""
+        observation = as_read(observation, self.layout)
         if self.reads_ids:
             observation = with_ids(observation, ids)
         output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)

@@ -69,6 +69,8 @@ class Behaviour(NamedTuple):
     opponent: Actor | None = None
     """It replaces the task's own, and must have its shapes."""
     perturbation: Float[Array, "env agent score"] | None = None
+    abandon: Bool[Array, " env"] | None = None
+    """The episodes that start again after it."""
 
 
 class Collector(abc.ABC):

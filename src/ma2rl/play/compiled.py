@@ -18,11 +18,12 @@ from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.slices import in_slices
 from ma2rl.core.network import Memory
-from ma2rl.core.players import Player
+from ma2rl.core.players import Player, bot_of, told
 from ma2rl.core.spaces import decode
-from ma2rl.core.trees import over, take, zero_where
-from ma2rl.core.types import Rollout
+from ma2rl.core.trees import over, stack, take, zero_where
+from ma2rl.core.types import Observation, Rollout
 from ma2rl.envs import Env
+from ma2rl.envs.asking import ask_with_rows, blamed
 from ma2rl.play import base
 from ma2rl.play.base import Kept, Results, Source, Step, bare, episode_keys, never_ended
 
@@ -98,25 +99,56 @@ class CompiledSource(Source):
 
     def __init__(self, env: Env[Any]) -> None:
         self._env = env
-        self._start, self._outcomes, self._experience, self._whole_step = (
+        self._start, self._outcomes, self._experience, self._whole_step, self._next_seen = (
             runtime.jit(functools.partial(function, env))
-            for function in (_start, _outcomes, _experience, _whole_step)
+            for function in (_start, _outcomes, _experience, _whole_step, _next_seen)
         )
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
+        if bot_of(player):
+            for episode, steps in self._one_by_one(player, range(episodes), seed):
+                yield Results(episode, np.asarray(steps.observation.members), steps.outcome)
+            return
         for episode, kept in self._in_batches(self._outcomes, player, range(episodes), seed):
             yield Results(episode, *kept)
 
     def experience(self, player: Player, episodes: range, seed: int) -> Generator[Kept, None, None]:
-        yield from self._in_batches(self._experience, player, episodes, seed, KEPT_SHARE)
+        if bot_of(player):
+            yield from ((n, bare(x, player)) for n, x in self._one_by_one(player, episodes, seed))
+        else:
+            yield from self._in_batches(self._experience, player, episodes, seed, KEPT_SHARE)
 
     def steps(self, player: Player, episodes: int, seed: int) -> Generator[Step, None, None]:
         for key in episode_keys(seed, episodes):
-            for _, step in self._to_the_end(self._whole_step, player, key[None]):
-                yield take(step, (0, 0))
+            yield from (step for _, step, _ in self.episode(player, key))
+
+    def episode(self, player: Player, key: np.ndarray) -> Iterator[tuple[Any, Step, Any]]:
+        """Its steps, each between the task's two states. A user's function is asked before each."""
+        env, script = self._env, (bot := bot_of(player)) and blamed(bot)
+        player = jax.device_put(player)
+        underway = self._start(player, key[None])
+        after = take(jax.device_get(underway[0].env_state), 0)
+        for _ in range(base.MAX_EPISODE_STEPS):
+            if script:
+                seen = take(jax.device_get(self._next_seen(underway)), 0)
+                codes = env.ask(script, after, seen)
+                codes = ask_with_rows(script, env.layout, seen) if codes is None else codes
+                player = told(player, codes)
+            underway, _, steps = self._whole_step(player, underway)
+            before, after = after, take(jax.device_get(underway[0].env_state), 0)
+            yield before, (step := take(jax.device_get(steps), (0, 0))), after
+            if step.kept.outcome.done:
+                return
+        raise never_ended(f"the {env.layout.family} task")
 
     def close(self) -> None:
         """Nothing runs outside compiled code."""
+
+    def _one_by_one(self, player: Player, episodes: range, seed: int) -> Iterator[Kept]:
+        keys = episode_keys(seed, episodes.stop)
+        for number in episodes:
+            steps = [step.kept for _, step, _ in self.episode(player, keys[number])]
+            yield np.full(len(steps), number), stack(steps)
 
     def _in_batches(
         self, program: Any, player: Player, episodes: range, seed: int, share: float = 1.0
@@ -179,6 +211,13 @@ def _experience(env: Env[Any], player: Player, state: Underway) -> tuple[Underwa
 def _whole_step(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Step]:
     state, steps = _stretch(env, player, state, 1)
     return state, steps.kept.outcome.done, steps
+
+
+def _next_seen(env: Env[Any], state: Underway) -> Observation:
+    """What the next step will observe."""
+    runners, chains = state
+    keys = jax.vmap(lambda chain: _unwound(1, chain)[1].observe[0])(chains)
+    return jax.vmap(env.observe)(keys, runners.env_state)
 
 
 def _unwound(length: int, chain: PRNGKeyArray) -> tuple[PRNGKeyArray, Keys]:

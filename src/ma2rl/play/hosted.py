@@ -19,13 +19,14 @@ from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import SHARED, Placement
 from ma2rl.backend.programs import program
 from ma2rl.core.network import Memory
-from ma2rl.core.players import Move, Player
+from ma2rl.core.players import Move, Player, told
 from ma2rl.core.settings import LearnSettings, RunSettings
 from ma2rl.core.trees import host_zeros, take, zero_where
 from ma2rl.core.types import Observation, Outcome, Rollout, Size
-from ma2rl.envs.host import HostEnv
-from ma2rl.envs.records import step_dtype, unpacked
-from ma2rl.envs.workers.simulators import NO_EPISODE, SEED_LIMIT, Simulators
+from ma2rl.envs.host import NO_EPISODE, SEED_LIMIT, HostEnv, VectorSimulator
+from ma2rl.envs.records import unpacked
+from ma2rl.envs.workers.processes import uses_workers
+from ma2rl.envs.workers.simulators import Simulators
 from ma2rl.play import base
 from ma2rl.play.acting import Actor
 from ma2rl.play.base import (
@@ -50,6 +51,7 @@ def _move(
     observation: Observation,
     memory: Memory,
     restarted: Bool[Array, ""],
+    scripted: Array,
     key: UInt32[Array, " 2"],
     time: Int[Array, ""] | None,
     perturbation: Float[Array, "agent score"] | None,
@@ -59,11 +61,11 @@ def _move(
     draws = player.draw(own, size)
     if perturbation is not None:
         draws = dataclasses.replace(draws, perturbation=perturbation)
-    return player(observation, zero_where(restarted, memory), draws)
+    return told(player, scripted)(observation, zero_where(restarted, memory), draws)
 
 
 def _all_move(size: Size, *inputs: Any) -> Move:
-    each = jax.vmap(functools.partial(_move, size), in_axes=(None, *[0] * 6))
+    each = jax.vmap(functools.partial(_move, size), in_axes=(None, *[0] * 7))
     move: Move = for_cpu(each)(*inputs)
     return move
 
@@ -74,34 +76,42 @@ def _unwatched_move(size: Size, *inputs: Any) -> Move:
 
 
 class Copies:
-    """The copies of task number `task`, under the axes `batch`, between steps."""
+    """A task's copies, under the axes `batch`, between steps."""
 
-    def __init__(
-        self, simulators: Simulators, task: int, batch: tuple[int, ...], memory: Memory
-    ) -> None:
-        self._simulators, self._task, self._memory = simulators, task, host_zeros(memory, *batch)
-        self._records = np.zeros(batch, step_dtype(simulators.envs[task]))
+    def __init__(self, simulator: VectorSimulator, batch: tuple[int, ...], memory: Memory) -> None:
+        self._simulator, self._memory = simulator, host_zeros(memory, *batch)
+        self._records = np.zeros(batch, simulator.records.dtype)
+        self._abandoned = np.zeros(batch, bool)
 
     def begin(self, seeds: Int[np.ndarray, "*batch"]) -> None:
         self._advance(np.zeros(seeds.shape), seeds)  # No copy is in an episode, so none acts.
 
-    def situation(self) -> tuple[Observation, Memory, Any]:
-        restarted = unpacked(Outcome, self._records["outcome"]).done
-        return unpacked(Observation, self._records["next"]), self._memory, restarted
+    def situation(self) -> tuple[Observation, Memory, Any, np.ndarray]:
+        seen, scripted = unpacked(Observation, self._records["next"]), self._records["scripted"]
+        return seen, self._memory, self.outcome().done | self._abandoned, scripted
 
-    def step(self, move: Any, seeds: Int[np.ndarray, "*batch"]) -> Step:
+    def outcome(self) -> Outcome:
+        return unpacked(Outcome, self._records["outcome"])
+
+    def step(self, move: Any, seeds: Int[np.ndarray, "*batch"], abandon: Any = None) -> Step:
         """`move` answers the situation. A copy whose episode ends begins another from its seed."""
         observation, *rest = self.situation()
         decision, self._memory, output = move(observation, *rest)
+        self._abandoned = np.zeros(seeds.shape, bool) if abandon is None else abandon
         info = self._advance(np.asarray(decision.action), seeds)
-        outcome = dataclasses.replace(unpacked(Outcome, self._records["outcome"]), info=info)
+        outcome = dataclasses.replace(self.outcome(), info=info)
         successor = unpacked(Observation, self._records["successor"])
         return Step(Rollout(observation, decision, outcome, successor), output)
 
     def _advance(self, actions: np.ndarray, seeds: np.ndarray) -> dict[str, Any]:
         by_copy = actions.reshape(seeds.size, *actions.shape[seeds.ndim :])
-        records, info = self._simulators.advance(self._task, by_copy, seeds.ravel())
-        self._records = records.reshape(seeds.shape)
+        info: dict[str, np.ndarray] = {}
+        reports = self._simulator.advance(by_copy, seeds.ravel(), self._abandoned.ravel())
+        for copy, numbers in reports.items():
+            for name, value in numbers.items():
+                info.setdefault(name, np.full(seeds.size, np.nan))[copy] = value
+        latest = self._simulator.records  # As bytes, they are copied in one piece.
+        self._records = latest.view(np.uint8).copy().view(latest.dtype).reshape(seeds.shape)
         return {name: values.reshape(seeds.shape) for name, values in info.items()}
 
 
@@ -109,7 +119,7 @@ class HostedCollector(Collector):
     """It keeps its episodes between rollouts itself, since a checkpoint cannot hold a simulator."""
 
     def __init__(self, simulators: Simulators, task: int, seeds: int, learn: LearnSettings) -> None:
-        self._simulators, self._task, self._learn = simulators, task, learn
+        self._simulator, self._learn = simulators[task], learn
         self._size, self._started = simulators.envs[task].size, False
         self._placement = Placement(1, seeds)  # A step is too little work to share among devices.
 
@@ -117,21 +127,19 @@ class HostedCollector(Collector):
         return None
 
     def compile(self, behaviour: Behaviour, state: None, keys: np.ndarray) -> Rollout:
-        actor, _, noise = behaviour
+        actor, _, noise, _ = behaviour
         memory = jax.eval_shape(lambda: take(actor, 0).blank_memory(self._size))
-        self._copies = Copies(self._simulators, self._task, keys.shape[:2], memory)
+        self._copies = Copies(self._simulator, keys.shape[:2], memory)
         observation, *rest = self._copies.situation()
         move = functools.partial(_unwatched_move, self._size)
         self._program = program(
             self._placement, move, SHARED, SHARED, actor, observation, *rest, keys, None, noise
         )
-        records = np.zeros(keys.shape[:2], step_dtype(self._simulators.envs[self._task]))
-        outcome = unpacked(Outcome, records["outcome"])
-        step = Rollout(observation, self._program.shapes[0], outcome, observation)
+        step = Rollout(observation, self._program.shapes[0], self._copies.outcome(), observation)
         return self._joined([step] * self._learn.horizon, _stacked_shape)
 
     def __call__(self, behaviour: Behaviour, state: None, keys: np.ndarray) -> tuple[None, Rollout]:
-        actor, opponent, noise = behaviour
+        actor, opponent, noise, abandon = behaviour
         shape = (self._learn.horizon + 1, keys.shape[1], 3)
         generators = [np.random.default_rng(own.ravel()) for own in keys]
         draws = np.stack([rng.integers(2**32, size=shape, dtype="u4") for rng in generators], 1)
@@ -141,15 +149,17 @@ class HostedCollector(Collector):
             self._started = True
         if opponent is not None:
             by_seed = [jax.tree.leaves(take(opponent, seed)) for seed in range(len(keys))]
-            self._simulators.face(self._task, [own for own in by_seed for _ in keys[0]])
+            self._simulator.face([own for own in by_seed for _ in keys[0]])
         move = self._program.compiled
         actor = jax.device_put(actor, move.input_shardings[0][0])
-        steps = [
-            self._copies.step(
-                lambda *seen, key=key: move(actor, *seen, key, None, noise), seeds
-            ).kept
-            for key, seeds in zip(step_keys[:-1], episode_seeds[:-1], strict=True)
-        ]
+        steps = []
+        for time in range(last := self._learn.horizon):
+            step = self._copies.step(
+                lambda *seen, key=step_keys[time]: move(actor, *seen, key, None, noise),
+                episode_seeds[time],
+                abandon if time == last - 1 else None,
+            )
+            steps.append(step.kept)
         # A step lacks the numbers that none of its episodes reported.
         missing = {n: np.full(keys.shape[:2], np.nan) for each in steps for n in each.outcome.info}
         steps = [step.reporting(missing | step.outcome.info) for step in steps]
@@ -200,13 +210,27 @@ class HostedSource(Source):
 
     def _own_simulators(self, episodes: int) -> Simulators:
         if self._simulators is None:
-            self._simulators = Simulators(
-                [self._env], min(self._run.workers or COPIES, episodes), self._run
-            )
+            env, run = self._env, self._run
+            copies = env.batching.copies if env.batching else run.workers or COPIES
+            copies = 1 if env.exclusive and not uses_workers(run) else copies
+            self._simulators = Simulators([env], min(copies, episodes), run)
         return self._simulators
 
     def _rounds(
         self, simulators: Simulators, player: Player, episodes: int, seed: int, first: int = 0
+    ) -> Generator[tuple[Int[np.ndarray, " copy"], Step], None, None]:
+        """Each step, with each copy's episode. That is past the last if the copy stands idle.
+
+        A library's batch is reset as a whole, or its starts would depend on the policy.
+        """
+        length = simulators.copies if self._env.batching else episodes
+        for start in range(first, episodes, length):
+            stop = min(start + length, episodes)
+            for episode, step in self._in_turn(simulators, player, stop, seed, start):
+                yield np.where(episode < stop, episode, episodes), step
+
+    def _in_turn(
+        self, simulators: Simulators, player: Player, episodes: int, seed: int, first: int
     ) -> Generator[tuple[Int[np.ndarray, " copy"], Step], None, None]:
         """Of n copies, copy c plays episodes c, c + n, c + 2n and so on, and then stands idle."""
         count, player = simulators.copies, jax.device_put(player)
@@ -215,7 +239,7 @@ class HostedSource(Source):
             np.arange(len(keys)) < episodes, keys[:, 0].astype(int) % SEED_LIMIT, NO_EPISODE
         )
         memory = jax.eval_shape(lambda: player.blank_memory(self._env.size))
-        copies = Copies(simulators, 0, (count,), memory)
+        copies = Copies(simulators[0], (count,), memory)
         episode, time = first + np.arange(count), np.zeros(count, np.int32)
         copies.begin(seeds[episode])
 

@@ -11,15 +11,18 @@ from jaxtyping import Bool, Float, Int
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
+from ma2rl.core.task_names import without_folders
 from ma2rl.envs import DEFAULTS, HostEnv
 from ma2rl.envs.tasks import smax, spread
 from ma2rl.play.acting import Actor
-from ma2rl.play.trace import Trace, check_geometry, tracer
+from ma2rl.play.trace import Trace, tracer
 from ma2rl.replay import captions
 from ma2rl.replay.deaths import Death, agent_deaths, target_deaths
+from ma2rl.replay.film import Film, film
 from ma2rl.replay.floor import Floor, find_floor
 from ma2rl.replay.identities import find_agents
 from ma2rl.replay.kinds import Kind, find_kinds
+from ma2rl.store import Policy
 from ma2rl.training.inference import partners
 from ma2rl.training.limits import explaining_lack_of_memory
 from ma2rl.training.scoring import loaded, make_matches
@@ -103,12 +106,13 @@ def record(
     sample: bool | None = None,
     agent: int = 0,
     run: RunSettings = DEFAULTS,
-) -> Recording:
-    """The first episode that `eval` plays with this seed."""
+) -> Recording | Film:
+    """The first episode that `eval` plays with this seed. Without a geometry, the task draws it."""
     policy = loaded(source)
     (match,) = make_matches(policy, [task], sample=sample, run=run)
     env, player, reward = match
-    check_geometry(task, env.layout)
+    if env.layout.geometry is None:
+        return film(task, match, seed, run)
     if agent >= env.size.agents:
         raise InputError(f"{task} has agents 0 to {env.size.agents - 1}, and no agent {agent}.")
     (trace,) = tracer(env, player, run)(1, seed)
@@ -136,11 +140,11 @@ def record(
     dismissed = isinstance(env, HostEnv) and not alive[-1].any() and won is not False
     deaths = agent_deaths(alive[:-1] if dismissed else alive)
     return Recording(
-        task=captions.without_folders(task),
+        task=without_folders(task),
         # Only the file's name: a page gets passed on, and a path may be private.
-        player=source
-        if isinstance(policy, str)
-        else f"{policy.blueprint.algo} ({Path(source).name})",
+        player=f"{policy.blueprint.algo} ({Path(source).name})"
+        if isinstance(policy, Policy)
+        else Path(source).name,
         seed=seed,
         sampled=sample or match.sampled,
         agent=agent,

@@ -13,13 +13,16 @@ import numpy as np
 from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.stock import as_weights
+from ma2rl.algorithms.vision import WithVision, layout_with_encodings
 from ma2rl.backend.keys import Stream
 from ma2rl.core.agent_ids import layout_with_ids
+from ma2rl.core.columns import flagged_agents, reads_same, with_images_as_columns
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.types import Geometry, Layout, Size
 from ma2rl.core.user_code import blaming
+from ma2rl.envs.adapters.flat_view import MAX_NUMBERS
 from ma2rl.nn import Rng, Scaling
 
 MAX_WEIGHTS = 20_000_000
@@ -57,6 +60,13 @@ class Blueprint:
         fields = fields_of(algorithm.settings)
         stored = {name: values[name] for name in fields.keys() & values if fields[name].stored}
         model = instance(algorithm.settings, stored)
+        if layout.images and not algorithm.objective.encodes_images:
+            layout = with_images_as_columns(layout)
+            if not layout.flat or len(layout.features) > MAX_NUMBERS:
+                raise InputError(
+                    f"{algorithm.name} has no image encoder. It reads images only as part of a "
+                    f"flat view of up to {MAX_NUMBERS:,} numbers. Use another algorithm."
+                )
         return Blueprint(algorithm, model, layout, size, values.get("scale_features", True))
 
     @property
@@ -69,7 +79,7 @@ class Blueprint:
 
     @property
     def network_layout(self) -> Layout:
-        """With every column that the networks read."""
+        """With every column that the networks are given."""
         return layout_with_ids(self.layout) if self.reads_ids else self.layout
 
     @property
@@ -99,15 +109,24 @@ class Blueprint:
         if self.algo not in BUILT_IN:  # Stock layers draw with JAX, which can give shapes alone.
             shapes = None
             with contextlib.suppress(Exception):  # The real build says what is wrong.
-                arguments = self.network_layout, self.size, self.model, _RationedGenerator(most)
+                layout = layout_with_encodings(self.network_layout)
+                arguments = layout, self.size, self.model, _RationedGenerator(most)
                 shapes = eqx.filter_eval_shape(lambda: self.algorithm.build(*arguments))
             if sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(shapes)) > most:
                 raise TooManyWeightsError(most)
         return self._built(_RationedGenerator(most))
 
     def _built(self, rng: Rng) -> ActorCritic:
+        networks = self._of_algorithm(layout_with_encodings(self.network_layout), rng)
+        if not self.layout.images:
+            return networks
+        return ActorCritic(
+            *(WithVision(self.layout, each, rng) for each in vars(networks).values())
+        )
+
+    def _of_algorithm(self, layout: Layout, rng: Rng) -> ActorCritic:
         with blaming(f"The algorithm {self.algo}", "to build its networks", InputError):
-            networks = self.algorithm.build(self.network_layout, self.size, self.model, rng)
+            networks = self.algorithm.build(layout, self.size, self.model, rng)
         if self.algo in BUILT_IN:
             return networks
         parts = (networks.actor, networks.critic) if isinstance(networks, ActorCritic) else (None,)
@@ -123,7 +142,8 @@ class Blueprint:
         """One that treats every column alike."""
         if not self.scale_features:
             return None
-        return Scaling.uniform(len(self.network_layout.features), gain, self.layout.state_size)
+        layout = self.network_layout
+        return Scaling.uniform(len(layout.features), gain, layout.state_size, layout.images)
 
     def check_fits(self, task: str, layout: Layout, size: Size) -> None:
         """Refuse a task that these weights cannot play."""
@@ -133,11 +153,17 @@ class Blueprint:
                 f"{task} is of the {layout.family} family, and the policy is for "
                 f"{' and '.join(self.by_family)} tasks. Families have different rows and actions."
             )
-        if (layout.flat or ours.flat) and layout.features != ours.features:
+        plain = not (layout.flat or ours.flat or ours.images)
+        if not (plain or reads_same(ours, layout)):
             raise InputError(
-                f"{task} has {_view(layout, size)}, and the policy was made for "
-                f"{_view(ours, self.size)}. A flat view suits one size and one side of one task: "
-                "check the task's options and --team, or see `ma2rl check-env` for entity rows."
+                f"{task} has {describe_view(layout)}, and the policy was made for "
+                f"{describe_view(ours)}. Check the task's options and --team. If an observation "
+                "grows with the team, see `ma2rl check-env` for entity rows."
+            )
+        if flagged_agents(ours) not in (0, size.agents):
+            raise InputError(
+                f"{task} has {size.agents:,} agents, and the policy has a flag for each of "
+                f"{flagged_agents(ours):,}. A flat policy that is trained anew plays any number."
             )
         if layout.action_space != ours.action_space:
             its, mine = (
@@ -149,7 +175,7 @@ class Blueprint:
                 f"{self.algo} cannot play {task}: it needs an action to be one choice from 0 up, "
                 f"and there it is {layout.action_space}. Use an algorithm that learns by PPO."
             )
-        for name in ("features", "own_actions", "targeted"):
+        for name in ("features",) * plain + ("own_actions", "targeted"):
             if getattr(layout, name) != getattr(ours, name):
                 raise InputError(
                     f"{task} has {name} = {getattr(layout, name)}, "
@@ -162,7 +188,7 @@ class Blueprint:
                     f"{task} has another geometry: its {name} is {theirs[name]!r}, and the policy "
                     f"was made for {own[name]!r}. It would misread every position."
                 )
-        if size != self.size and not self.algorithm.any_size:
+        if size != self.size and not (self.algorithm.any_size or ours.flat):
             raise InputError(
                 f"{self.algo}'s weights depend on the task's size. These are for "
                 f"{self.size.agents} agents and {self.size.rows} rows, and {task} has "
@@ -170,10 +196,12 @@ class Blueprint:
             )
 
 
-def _view(layout: Layout, size: Size) -> str:
-    if not layout.flat:
-        return "entity rows"
-    return f"a flat view of {len(layout.features):,} numbers in a team of {size.agents:,}"
+def describe_view(layout: Layout) -> str:
+    count = len(layout.features)
+    rows = (
+        f"a flat view of {count:,} numbers" if layout.flat else f"entity rows of {count} features"
+    )
+    return " and ".join([rows] * bool(count) + [f"the image {each}" for each in layout.images])
 
 
 def _stated(geometry: Geometry | None) -> dict[str, Any]:

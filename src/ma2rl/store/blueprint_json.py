@@ -7,14 +7,14 @@ from typing import Any
 from ma2rl.algorithms import known_algorithm
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import converted, parse_count
+from ma2rl.core.images import Image
 from ma2rl.core.settings import FIELDS
 from ma2rl.core.spaces import space_from_json
 from ma2rl.core.types import Geometry, Layout, Size
+from ma2rl.envs.base import MAX_ROWS
 from ma2rl.envs.checker.layout import checked_layout
 from ma2rl.store.blueprint import MAX_FAMILIES, Blueprint
 from ma2rl.store.migrations import upgraded_architecture
-
-MAX_ROWS = 1_000_000
 
 
 def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
@@ -48,6 +48,7 @@ def layout_from_json(described: dict[str, Any]) -> Layout:
         layout["geometry"] = Geometry(**with_tuples(layout["geometry"]))
     if layout.get("action_space") is not None:
         layout["action_space"] = space_from_json(layout["action_space"])
+    layout["images"] = tuple(Image(**each) for each in layout.get("images", ()))
     return checked_layout("its layout", Layout(**layout))
 
 

@@ -13,13 +13,13 @@ from ma2rl.core.paths import user_path
 from ma2rl.core.settings import RewardMode, checked
 from ma2rl.store.blueprint import Blueprint, TooManyWeightsError
 from ma2rl.store.blueprint_json import blueprint_as_json, blueprint_from_json, unknown_policy
-from ma2rl.store.migrations import policy_from_format_1, scaling_from_format_2
+from ma2rl.store.migrations import policy_from_format_1, policy_from_format_2
 from ma2rl.store.policy import Policy
 from ma2rl.store.tensors import TensorFormat
 
 POLICY_FILE = "policy.safetensors"
 POLICY_FORMAT = TensorFormat(
-    "policy", version=3, upgrades={1: policy_from_format_1, 2: scaling_from_format_2}
+    "policy", version=3, upgrades={1: policy_from_format_1, 2: policy_from_format_2}
 )
 PRETRAINED_PREFIX = "pretrained:"
 PRETRAINED_FOLDER = Path(__file__).parents[1] / "pretrained"
@@ -31,6 +31,8 @@ def save_policy(policy: Policy, path: Path, *, steps: int | None = None, **more:
     trained: dict[str, Any] = {"reward": policy.reward, "team": policy.trained_as, "steps": steps}
     trained["epsilon"] = policy.epsilon
     trained["samples"] = [name for name, each in policy.by_family.items() if each.samples]
+    if policy.history:
+        trained["history"] = dict(policy.history) | ({"steps": f"{steps:,}"} if steps else {})
     if policy.kin:
         trained["kin_rewards"] = [each.reward for each in policy.kin]
     POLICY_FORMAT.write(path, _arrays(policy), blueprint_as_json(policy.blueprint) | trained | more)
@@ -38,7 +40,7 @@ def save_policy(policy: Policy, path: Path, *, steps: int | None = None, **more:
 
 def load_policy(source: str | os.PathLike[str]) -> Policy:
     """The policy in a run folder or a `.safetensors` file, or "pretrained:NAME"."""
-    path = _locate(source)
+    path = locate(source)
     blueprints = read_blueprint(path).by_family.values()
     # The file's size bounds the memory taken, whatever its metadata claims.
     most = path.stat().st_size // BYTES_PER_WEIGHT
@@ -54,30 +56,30 @@ def load_policy(source: str | os.PathLike[str]) -> Policy:
     metadata, kin = POLICY_FORMAT.read_metadata(path), arrays.pop("kin")
     team, rewards = read_training(path)
     epsilon = None if (given := metadata.get("epsilon")) is None else parse_share("epsilon", given)
-    members = []
+    history = given if isinstance(given := metadata.get("history"), dict) else {}
+    history, members = {name: str(value) for name, value in history.items()}, []
     for blueprint, own, reward in zip(blueprints, (arrays, *kin), rewards, strict=True):
         samples = blueprint.layout.family in metadata.get("samples", ())
-        members.append(
-            Policy(blueprint, own["networks"], own["scaling"], reward, team, samples, epsilon)
-        )
+        weights = own["networks"], own["scaling"]
+        members.append(Policy(blueprint, *weights, reward, team, samples, epsilon, history=history))
     return Policy.joined(*members)
 
 
 def read_training(source: str | os.PathLike[str]) -> tuple[str, list[RewardMode]]:
     """The `team` of a policy's run, and each family's `reward`."""
-    metadata = POLICY_FORMAT.read_metadata(_locate(source))
+    metadata = POLICY_FORMAT.read_metadata(locate(source))
     rewards = metadata.get("reward", "mean"), *metadata.get("kin_rewards", ())
     team = checked({"team": metadata.get("team", "")})["team"]
     return team, [checked({"reward": reward})["reward"] for reward in rewards]
 
 
 def read_blueprint(source: str | os.PathLike[str]) -> Blueprint:
-    path = _locate(source)
+    path = locate(source)
     metadata = POLICY_FORMAT.read_metadata(path)
     return blueprint_from_json(path, metadata, metadata["format"])
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A policy is named by a path, not by {source!r}.")
     if isinstance(source, str) and source.startswith(PRETRAINED_PREFIX):

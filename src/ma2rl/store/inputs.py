@@ -12,6 +12,7 @@ from ma2rl.core.nested_masks import FORMS, flat_mask
 from ma2rl.core.spaces import Space, can_act, option_count
 from ma2rl.core.trees import host_zeros
 from ma2rl.core.types import Layout, Observation
+from ma2rl.envs.adapters.observation_spaces import read_image
 
 
 def read_team(
@@ -86,6 +87,26 @@ def read_memory(memory: Any, agents: int, shapes: Any, with_another_row: Any) ->
     except ValueError as error:
         raise InputError(f"memory is not arranged as this policy's is. {advice}") from error
     return jax.tree.map(read, shapes, with_another_row, memory)
+
+
+def read_images(
+    layout: Layout, given: Mapping[str, ArrayLike] | None, agents: int
+) -> dict[str, Any]:
+    """As they are kept."""
+    expected = "; ".join(map(str, layout.images)) or "none"
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or given.keys() != {each.name for each in layout.images}:
+        raise InputError(f"images must be a dict by name, of this policy's images: {expected}.")
+    kept = {}
+    for image in layout.images:
+        pixels = as_numbers(image.name, given[image.name], None)
+        if pixels.shape != (shape := (agents, *image.shape)):
+            raise InputError(f"{image.name} has shape {list(pixels.shape)}, not {list(shape)}.")
+        try:
+            kept[image.name] = read_image(image, np.asarray_chkfinite(pixels), (agents,))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The image {image} is amiss: {error}.") from error
+    return kept
 
 
 def read_ids(given: ArrayLike | None, agents: int, *, required: bool) -> np.ndarray:

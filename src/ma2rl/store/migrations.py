@@ -1,5 +1,6 @@
 """What earlier formats meant, in today's terms. Files are upgraded as they are read."""
 
+import math
 import re
 from collections.abc import Container, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ Expected = Mapping[str, Any]
 """By name, something with the shape and type that today's format has."""
 
 # What each format did by default, where today's default is another.
-IMPLIED_BY_FORMAT_2 = {"agent_ids": False, "squad": 6}
+IMPLIED_BY_FORMAT_2 = {"agent_ids": False, "squad": 6, "stagger": False}
 IMPLIED_BY_FORMAT_1 = IMPLIED_BY_FORMAT_2 | {
     "tracks": False,
     "hidden_norm": False,
@@ -32,6 +33,7 @@ REMOVED_SETTINGS = ("held_noise",)
 FORMAT_1_MIN_VARIANCE = 0.01
 # The arrays that format 2 lacked.
 ADDED_TO_SCALING = (".tail", ".own_origin", ".own_gain")
+TEAM_WEIGHTS = ".critic.team"
 NEW_IN_CHECKPOINT = re.compile(
     r"^\d+\.(key|updates|runners|earned|breakout\.(kept|shaped)|learner\.filter_optimisers"
     r"|statistics\.\d+\.(?!levels\.(?!size))|learner\.advantages\.\d+\.(memory|deviation))"
@@ -108,10 +110,13 @@ def checkpoint_from_format_1(arrays: Arrays, expected: Expected) -> Arrays:
     return upgraded
 
 
-def scaling_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
-    """Inputs were cut at the bound, and row 0 was scaled as the others are."""
+def policy_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
+    """Inputs were cut at the bound, and row 0 was scaled as the others are.
+
+    A flat critic did not pool over the team, which has no effect while those weights are 0.
+    """
     scalings = {name: like for name, like in expected.items() if "scaling." in name}
-    return _zeros(scalings, *ADDED_TO_SCALING) | arrays
+    return _zeros(scalings, *ADDED_TO_SCALING) | _zeros(expected, TEAM_WEIGHTS) | arrays
 
 
 def checkpoint_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
@@ -124,12 +129,15 @@ def checkpoint_from_format_2(arrays: Arrays, expected: Expected) -> Arrays:
             continue
         for pattern, replacement in RENAMED_IN_CHECKPOINT:
             name = re.sub(f"^learner.{pattern}", replacement, name)
+        team = expected.get(f"{family}.learner.networks{TEAM_WEIGHTS}")
+        if team is not None and re.fullmatch(r"learner.optimisers.critic.[mn]u", name):
+            array = np.pad(array, (0, math.prod(team.shape)))  # They are the critic's last.
         upgraded[f"{family}.{name}"] = array
         if name.endswith(".normaliser.weight"):  # The mean reward shared it.
             upgraded[f"{family}.statistics.{name.split('.')[2]}.weight"] = array
         if name == "breakout.spread":
             upgraded[f"{family}.breakout.deviation"] = upgraded.pop(f"{family}.{name}")
-    return scaling_from_format_2(upgraded, expected)
+    return policy_from_format_2(upgraded, expected)
 
 
 def _zeros(expected: Expected, *endings: str) -> Arrays:

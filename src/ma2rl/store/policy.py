@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ma2rl.algorithms.packing import with_packed_memory
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import as_key
 from ma2rl.core.network import ActorCritic
-from ma2rl.core.paths import user_path, writing_output
+from ma2rl.core.paths import check_output, user_path, writing_output
 from ma2rl.core.settings import RewardMode
 from ma2rl.core.spaces import decode
 from ma2rl.core.types import Layout, Observation, Size
@@ -27,7 +27,7 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.play.acting import Actor
 from ma2rl.store.blueprint import Blueprint
-from ma2rl.store.inputs import read_ids, read_memory, read_team
+from ma2rl.store.inputs import read_ids, read_images, read_memory, read_team
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,8 @@ class Policy:
     """If it learned by Q-learning, the last chance of a random action. Sampling keeps that."""
     kin: tuple["Policy", ...] = dataclasses.field(default=(), repr=False)
     """For its further families, if it trained on several."""
+    history: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    """What it trained on, for how long and with which versions, as `ma2rl info` shows it."""
 
     @staticmethod
     def joined(first: "Policy", *others: "Policy") -> "Policy":
@@ -104,6 +106,7 @@ class Policy:
         target_rows: ArrayLike | None = None,
         present: ArrayLike | None = None,
         agent_ids: ArrayLike | None = None,
+        images: Mapping[str, ArrayLike] | None = None,
         sample: bool | None = None,
         rng: np.random.Generator | None = None,
     ) -> tuple[Any, Any]:
@@ -126,13 +129,17 @@ class Policy:
                 A policy with targeted actions needs it.
             present: `[agent, row]`, false for padding. Without it, every row is an entity.
             agent_ids: `[agent]`: each one's place in the whole team, from 0. Without it, they are
-                the whole team, in order. Only a policy whose agents started out alike reads it.
+                the whole team, in order. A flat policy reads it, as does one whose agents started
+                out alike.
+            images: For each of the layout's images, by name: `[agent, *shape]`.
             sample: Whether to sample, as in training, or to act greedily. Without it, as `samples`
                 says.
             rng: Sample with this generator.
         """
         observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
         agents, rows = observation.visible.shape
+        pixels = read_images(self.layout, images, agents)
+        observation = dataclasses.replace(observation, images=pixels)
         size = Size(agents, rows, observation.target_rows.shape[-1])
         # Agents act one by one, so only the rest of the size can bind the weights.
         own_size = size._replace(agents=self.blueprint.size.agents)
@@ -157,8 +164,8 @@ class Policy:
             env: Any environment that a factory may return.
             sample: Whether to sample, as in training, or to act greedily. Without it, as `samples`
                 says.
-            agents: Those that it plays, as a shell pattern. Without it, as it trained. Only a
-                policy with entity rows can take another. One side's actions come as a dict.
+            agents: Those that it plays, as a shell pattern. Without it, as it trained. One side's
+                actions come as a dict.
         """
 
         def make_player(layout: Layout, size: Size) -> Actor:
@@ -174,6 +181,21 @@ class Policy:
         path = user_path(path)
         with writing_output(path):
             save_policy(self, path)
+        return path
+
+    def export(
+        self, path: str | os.PathLike[str], *, sample: bool | None = None, family: str = ""
+    ) -> Path:
+        """Write an ONNX model, as `ma2rl export` does, and return its path.
+
+        Args:
+            path: A `.onnx` file. Nothing is written unless the model is seen to match the policy.
+            sample: Whether the model samples, or acts greedily. Without it, as `samples` says.
+            family: Which family the model plays, if the policy trained on several.
+        """
+        from ma2rl.export.onnx import export  # That module imports this one.
+
+        export(self, path := check_output(path, ".onnx"), sample=sample, family=family)
         return path
 
     def __getstate__(self) -> dict[str, Any]:

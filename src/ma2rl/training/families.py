@@ -11,6 +11,7 @@ import numpy as np
 from ma2rl.algorithms.trunk import with_trunk
 from ma2rl.core.trees import take
 from ma2rl.store import Policy
+from ma2rl.training.description import history_of
 from ma2rl.training.job import Job
 from ma2rl.training.step import TrainState
 from ma2rl.training.trainer import Result, Trainer
@@ -25,6 +26,9 @@ class Trainers:
         self._each = [
             cleanup.enter_context(contextlib.closing(Trainer(family, seeds, job.updates)))
             for family in job.families.values()
+        ]
+        self._histories = [
+            history_of(replace(job.settings.run, seed=seed), job.envs.values()) for seed in seeds
         ]
         self.devices = min(each.devices for each in self._each)
         self.saves_simulators = all(each.saves_simulators for each in self._each)
@@ -82,7 +86,8 @@ class Trainers:
             networks, scaling = breakout.kept if breakout and breakout.behind else weights
             trained = family.reward, family.settings.run.team, bool(family.envs)
             epsilon = family.update_config().learner.exploration(progress=1)
-            members.append(Policy(family.blueprint, networks, scaling, *trained, epsilon))
+            policy = Policy(family.blueprint, networks, scaling, *trained, epsilon)
+            members.append(replace(policy, history=self._histories[seed_index]))
         return Policy.joined(*members)
 
 

@@ -9,9 +9,11 @@ from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import update_config
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
+from ma2rl.core.columns import flagged_agents
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.settings import STEPS_PER_DEFAULT_UPDATE, RewardMode
+from ma2rl.core.types import Layout
 from ma2rl.data.reading import Recorded, fingerprint, open_data
 from ma2rl.envs import AnyEnv
 from ma2rl.envs.ranges import RANGE
@@ -20,6 +22,7 @@ from ma2rl.learners.groups import group_tasks
 from ma2rl.store import Blueprint, Policy
 from ma2rl.store.blueprint import MAX_FAMILIES
 from ma2rl.training.config import MAX_TASKS
+from ma2rl.training.copies import suited
 from ma2rl.training.limits import check_memory_to_play, check_rollouts_fit
 from ma2rl.training.opponents import EnvMaker
 from ma2rl.training.settings import Settings
@@ -46,23 +49,20 @@ class FamilyJob:
     ) -> "FamilyJob":
         """`blueprint` is the family's, if a policy to go on from has one."""
         sources = _named(envs, recorded)
-        first = next(iter(sources.values()))
+        # A task can be read as an earlier release recorded it, and not the other way round.
+        first = max(sources.values(), key=lambda each: flagged_agents(each.layout))
         if blueprint is None:
             blueprint = replace(
                 Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
-                reads_ids=_wants_ids(settings, sources.values()),
+                reads_ids=_wants_ids(settings, first.layout, sources.values()),
             )
         for task, source in sources.items():
             blueprint.check_fits(task, source.layout, source.size)
-            if source.layout.state_size != blueprint.layout.state_size:
-                raise InputError(
-                    f"{task} has a global state of {source.layout.state_size:,} numbers, and the "
-                    f"policy's critic reads {blueprint.layout.state_size:,}."
-                )
             if settings.learn.reward == "own" and not source.rewards_by_agent:
                 raise InputError(
                     f"reward = own needs a reward for each agent, and {task} has one for the team."
                 )
+        settings = suited(settings, list(envs.values()), len(sources))
         job = FamilyJob(settings, envs, recorded, blueprint, blueprint.build_within())
         if recorded and not blueprint.algorithm.objective.imitates:
             raise InputError(
@@ -77,7 +77,7 @@ class FamilyJob:
 
     @property
     def wants_ids(self) -> bool:
-        return _wants_ids(self.settings, self.sources)
+        return _wants_ids(self.settings, self.blueprint.layout, self.sources)
 
     @property
     def may_break_out(self) -> bool:
@@ -191,11 +191,10 @@ class Job:
     def check_memory(self, seeds: int = 1) -> None:
         for each in self.families.values():
             sizes = [source.size for source in each.sources]
-            check_rollouts_fit(self.settings, sizes, each.blueprint.network_layout, seeds)
+            check_rollouts_fit(each.settings, sizes, each.blueprint.network_layout, seeds)
         for task, env in self.eval_envs.items():
             own = self.families[env.layout.family]
-            features = len(own.blueprint.network_layout.features)
-            check_memory_to_play(task, own.shapes.actor, env.size, features)
+            check_memory_to_play(task, own.shapes.actor, env.size, own.blueprint.network_layout)
 
     def _check_trunks(self, source: Blueprint | None) -> None:
         shapes = {family: each.shapes for family, each in self.families.items()}
@@ -209,7 +208,9 @@ class Job:
             )
 
 
-def _wants_ids(settings: Settings, sources: Iterable[AnyEnv | Recorded]) -> bool:
+def _wants_ids(settings: Settings, layout: Layout, sources: Iterable[AnyEnv | Recorded]) -> bool:
+    if layout.flat:  # Nothing else need tell an agent its role, as which joints it moves.
+        return not flagged_agents(layout) and any(each.size.agents > 1 for each in sources)
     return settings.learn.agent_ids and any(each.adaptation.trial.start_alike for each in sources)
 
 

@@ -21,6 +21,8 @@ from ma2rl.training.settings import Settings
 GIB = 2**30
 # An update holds at least a rollout's observations, and a normalised copy.
 TABLE_COPIES = 2
+# The host holds each step, its successor and the joined rollout, and then the device has one.
+IMAGE_COPIES = 4
 OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
@@ -30,7 +32,9 @@ def check_rollouts_fit(
     """By a lower bound, which needs nothing compiled."""
     learn = settings.learn
     numbers = sum(x.agents * x.rows * len(layout.features) + layout.state_size for x in sizes)
-    needed = seeds * TABLE_COPIES * learn.envs_per_task(len(sizes)) * learn.horizon * 4 * numbers
+    pixels = sum(x.agents for x in sizes) * sum(each.kept_bytes for each in layout.images)
+    steps = seeds * learn.envs_per_task(len(sizes)) * learn.horizon
+    needed = steps * (TABLE_COPIES * 4 * numbers + IMAGE_COPIES * pixels)
     placement = Placement(device_count(learn, len(sizes), settings.run.devices), seeds)
     _check_fits(needed, "at least", settings, [size.agents for size in sizes], placement)
 
@@ -42,7 +46,7 @@ def check_programs_fit(
     _check_fits(placement.devices * bytes_needed(*programs), "about", settings, agents, placement)
 
 
-def check_memory_to_play(task: str, actor: Network, size: Size, features: int) -> None:
+def check_memory_to_play(task: str, actor: Network, size: Size, layout: Layout) -> None:
     """Refuse a team so large that one step of one episode would not fit."""
     if size.agents * size.rows <= ROWS_PER_BATCH:
         return
@@ -52,9 +56,14 @@ def check_memory_to_play(task: str, actor: Network, size: Size, features: int) -
         return jax.vmap(lambda view: actor(view, memory, noise))(views)
 
     mask: Any = jax.ShapeDtypeStruct((size.agents, size.rows), bool)
-    entities: Any = jax.ShapeDtypeStruct((*mask.shape, features), np.float32)
+    entities: Any = jax.ShapeDtypeStruct((*mask.shape, len(layout.features)), np.float32)
     targets: Any = jax.ShapeDtypeStruct((size.agents, size.targets), np.int32)
-    program = jax.jit(step).lower(actor, View(entities, mask, mask, targets)).compile()
+    images: Any = {
+        each.name: jax.ShapeDtypeStruct((size.agents, *each.kept_shape), each.dtype)
+        for each in layout.images
+    }
+    view = View(entities, mask, mask, targets, images=images)
+    program = jax.jit(step).lower(actor, view).compile()
     if (needed := bytes_needed(program)) > (available := available_memory()):
         raise InputError(
             f"One step of this policy on {task} needs about {needed / GIB:,.1f} GiB of memory, "

@@ -81,6 +81,7 @@ def train(
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
     notices.note_missing_ids(watcher, job)
+    notices.note_copies(watcher, job)
 
     with contextlib.ExitStack() as stack:
         # Seeds share a program only while they are in step, which a crash can undo.

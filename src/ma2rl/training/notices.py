@@ -45,6 +45,17 @@ def note_new_families(watcher: Watcher, job: Job, source: Policy | None) -> None
             )
 
 
+def note_copies(watcher: Watcher, job: Job) -> None:
+    for name, family in job.families.items():
+        if (learn := family.settings.learn).envs != job.settings.learn.envs:
+            alone = learn.envs < job.settings.learn.envs
+            reason = "needs a process for each copy" if alone else "comes as a batch"
+            watcher.note(
+                f"{name} {reason}, so an update has {learn.horizon:,} steps of {learn.envs:,} "
+                f"envs, in {learn.minibatches:,} minibatches."
+            )
+
+
 def note_missing_ids(watcher: Watcher, job: Job) -> None:
     for family in job.families.values():
         if family.wants_ids and not family.blueprint.reads_ids:

@@ -4,16 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Protocol
 
+from ma2rl.core.bots import Bot
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.types import Layout, Size
-from ma2rl.core.user_code import find_source
 from ma2rl.envs import AnyEnv, make_env
-from ma2rl.envs.adapters.sides import Bot, Sides, at_random
+from ma2rl.envs.adapters.sides import Sides, at_random
 from ma2rl.play.scripts import SCRIPT_PREFIX
 from ma2rl.store import Policy, load_policy
-from ma2rl.store.file import PRETRAINED_PREFIX
 
 TaskOpener = Callable[[str, RunSettings, Sides], AnyEnv]
 
@@ -58,20 +57,13 @@ def find_sides(run: RunSettings) -> Sides:
         raise InputError(
             f"{name} cannot be an opponent. Use a policy, self, file.py:NAME or scripted:random."
         )
-    return Sides(run.team, _bot(name) or functools.partial(_sampling, name, load_policy(name)))
+    return Sides(run.team, Bot.named(name) or functools.partial(_sampling, name, load_policy(name)))
 
 
 def opponent_policy(run: RunSettings) -> Policy | None:
     name = run.opponent
-    stored = name and not (run.self_play or name.startswith(SCRIPT_PREFIX) or _bot(name))
+    stored = name and not (run.self_play or name.startswith(SCRIPT_PREFIX) or Bot.named(name))
     return load_policy(name) if stored else None
-
-
-def _bot(name: str) -> Bot | None:
-    place, _, function = name.rpartition(":")
-    own_code = function.isidentifier() and not name.startswith(PRETRAINED_PREFIX)
-    source = find_source(place) if own_code and place else None
-    return Bot(source, function) if source else None
 
 
 def _sampling(name: str, policy: Policy, layout: Layout, size: Size) -> Player:

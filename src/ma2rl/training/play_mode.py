@@ -44,7 +44,8 @@ class ModeChooser:
         """The run has made `steps`. `longest` has the length of each family's longest episode."""
         self._steps, self._longest = steps / len(job.families), longest
         self._sources: dict[str, list[Source]] = {}
-        run, copies = job.settings.run, job.settings.learn.envs
+        run = job.settings.run
+        copies = min(family.settings.learn.envs for family in job.families.values())
         if copies < (run.workers or COPIES):  # No more simulators than the run had
             run = dataclasses.replace(run, workers=copies)
         for name, family in job.families.items():

@@ -10,7 +10,7 @@ from ma2rl.core.paths import writing_output
 from ma2rl.core.players import NoisyPlayer, Random
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import standard_name
-from ma2rl.data.recording import missing_episodes, player_id, unrevealed, whole_episodes
+from ma2rl.data.recording import laid_out, missing_episodes, player_id, unrevealed, whole_episodes
 from ma2rl.data.shards import Header
 from ma2rl.data.writing import ShardWriter
 from ma2rl.envs import make_env
@@ -63,7 +63,8 @@ def record(
             player = (
                 NoisyPlayer(teacher, Random(env.layout.action_space), noise) if noise else teacher
             )
-            header = Header(standard_name(task), env.layout, env.adaptation.reward, team, played_by)
+            layout = writer.layout_for(env.layout, env.size.agents)
+            header = Header(standard_name(task), layout, env.adaptation.reward, team, played_by)
             writer.check_accepts(header)
             with writing_output(out / TASK_FILE):
                 task_file.add({task: envs[task]})
@@ -74,7 +75,8 @@ def record(
                     for number, episode in enumerate(
                         whole_episodes(played, player, gap, seed), gap.start
                     ):
-                        writer.add(header, unrevealed(episode) if hides else episode, number)
+                        frames = laid_out(episode, layout)
+                        writer.add(header, unrevealed(frames) if hides else frames, number)
             writer.flush()
             if gaps:
                 watcher.note(f"Recorded {sum(map(len, gaps)):,} episodes of {task}.")

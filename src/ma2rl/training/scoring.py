@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ma2rl.core.bots import Bot, BotFunction
 from ma2rl.core.errors import InputError
-from ma2rl.core.players import Player
+from ma2rl.core.players import Player, Told
 from ma2rl.core.settings import RewardMode, RunSettings
-from ma2rl.envs import DEFAULTS, AnyEnv, make_env
+from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, make_env
 from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.evaluate import Score, play_episodes
@@ -20,7 +21,7 @@ from ma2rl.store import Policy, load_policy
 from ma2rl.training.limits import check_memory_to_play, explaining_lack_of_memory
 from ma2rl.training.opponents import Opener, TaskOpener
 
-PolicySource = Policy | str | os.PathLike[str]
+PolicySource = Policy | str | os.PathLike[str] | Bot | BotFunction
 
 
 class Match(NamedTuple):
@@ -34,11 +35,16 @@ class Match(NamedTuple):
         return isinstance(self.player, Actor) and self.player.sample
 
 
-def loaded(source: PolicySource) -> Policy | str:
-    """The policy or, for a script, its name."""
-    if isinstance(source, Policy) or (isinstance(source, str) and source.startswith(SCRIPT_PREFIX)):
+def loaded(source: PolicySource) -> Policy | Bot | str:
+    """The policy, the user's function or, for a script of ours, its name."""
+    if isinstance(source, Policy | Bot):
         return source
-    return load_policy(source)
+    if callable(source):
+        return Bot(source, getattr(source, "__name__", type(source).__name__))
+    if isinstance(source, str) and source.startswith(SCRIPT_PREFIX):
+        return source
+    is_name = isinstance(source, str) and not os.path.exists(source)  # noqa: PTH110
+    return (is_name and Bot.named(str(source))) or load_policy(source)
 
 
 def make_matches(
@@ -52,21 +58,27 @@ def make_matches(
     """Each task with a player that fits it. Every mistake is found before anything is played."""
     if not tasks:
         raise InputError("Name a task to play, such as spread:3. See `ma2rl tasks`.")
-    if isinstance(policy := loaded(source), str):
+    if not isinstance(policy := loaded(source), Policy):
         if run.self_play:
-            raise InputError(f"--opponent self needs a trained policy, and {source} is a script.")
-        name = policy.removeprefix(SCRIPT_PREFIX)
-        envs = _opened(tasks, run, open_task)
-        return [Match(env, find_script(name, env.layout), env.adaptation.reward) for env in envs]
+            name = policy.name if isinstance(policy, Bot) else policy
+            raise InputError(f"--opponent self needs a trained policy, and {name} is a script.")
+        return [_scripted(policy, env) for env in _opened(tasks, run, open_task)]
     envs = _opened(tasks, replace(run, team=run.team or policy.trained_as), open_task, policy)
     matches = []
     for task, env in zip(tasks, envs, strict=True):
         own = policy.fitted_to(task, env.layout, env.size)
-        check_memory_to_play(
-            task, own.networks.actor, env.size, len(own.blueprint.network_layout.features)
-        )
+        check_memory_to_play(task, own.networks.actor, env.size, own.blueprint.network_layout)
         matches.append(Match(env, own.actor(sample=sample), own.reward))
     return matches
+
+
+def _scripted(script: Bot | str, env: AnyEnv) -> Match:
+    if isinstance(script, str):
+        player = find_script(script.removeprefix(SCRIPT_PREFIX), env.layout)
+    else:
+        player = Told(env.layout.action_space, bot=script)
+        env = replace(env, script=script) if isinstance(env, HostEnv) else env
+    return Match(env, player, env.adaptation.reward)
 
 
 def _opened(

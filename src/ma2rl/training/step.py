@@ -13,15 +13,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
 from ma2rl.core.agent_ids import layout_with_ids, with_ids
+from ma2rl.core.columns import as_read
 from ma2rl.core.network import Network
 from ma2rl.core.spaces import can_act
 from ma2rl.core.trees import over, zero_where
-from ma2rl.core.types import Layout, Outcome, Rollout, Size
+from ma2rl.core.types import Layout, Observation, Outcome, Rollout, Size
 from ma2rl.envs import Env
 from ma2rl.learners.base import Experience, Metrics, UpdateConfig
 from ma2rl.learners.breakout import Breakout, Weights, logit_noise
@@ -33,8 +34,11 @@ from ma2rl.play.acting import Actor
 from ma2rl.play.base import Behaviour
 from ma2rl.training.rollout import KEYS_PER_STEP, EpisodeStatistics, episode_statistics, rollout
 from ma2rl.training.self_play import next_opponent
+from ma2rl.training.staggering import to_abandon
 
 UPDATE_KEY, OPPONENT_KEY, PERTURBATION_KEY, FIRST_PLAY_KEY = range(4)
+# Shaping fades out over this share of a run, as in JaxMARL's scripts for Overcooked.
+SHAPED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Tasks:
     """None for a host simulator or offline data, which the host plays."""
     sizes: tuple[Size, ...]
     has_wins: tuple[bool, ...]
+    staggered: tuple[bool, ...]
     copies: int
     """Parallel episodes of each, over all devices."""
     layout: Layout
@@ -129,12 +134,13 @@ def train_steps(
 
 def play(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> tuple[Any, Rollout]:
     """A rollout of one compiled task."""
-    env, (actor, opponent, noise) = tasks.envs[task], behaviour(tasks, task, config, state)
+    env, (actor, opponent, noise, abandon) = tasks.envs[task], behaviour(tasks, task, config, state)
     assert env is not None
     env = env if opponent is None else env.against(opponent)
     shape = (tasks.copies, KEYS_PER_STEP, config.settings.horizon)
     keys = _keys(state, FIRST_PLAY_KEY + task * math.prod(shape), shape, by_env=True)
-    return rollout(env, config.settings, actor, state.runners.value[task], keys, noise)
+    runners, played = rollout(env, config.settings, actor, state.runners.value[task], keys, noise)
+    return runners if abandon is None else zero_where(abandon, runners), played
 
 
 def prepare(
@@ -145,14 +151,16 @@ def prepare(
     earned, episodes = _episodes(config, state.earned.value, rollouts)
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
 
-    rollouts = list(map(_with_ids, rollouts)) if tasks.reads_ids else rollouts
+    progress = _steps(config, state) / config.total_steps
+    rollouts = [_shaped(_as_read(tasks, state.scaling, each), progress) for each in rollouts]
     groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
     statistics, experience = preprocess(config, state.scaling, state.statistics, groups, bonus)
+
+    earned, statistics = _after_abandoning(tasks, config, state, earned, statistics)
 
     # This is for the next rollout. The update reads what the actor read.
     if (scaling := state.scaling) is not None:
         layout = layout_with_ids(tasks.layout) if tasks.reads_ids else tasks.layout
-        progress = _steps(config, state) / config.total_steps
         scaling = refitted(scaling, layout, [each.observation for each in groups], progress)
 
     updates, unknown = state.updates + 1, ByEnv(None)
@@ -172,7 +180,8 @@ def update(
 
 def behaviour(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> Behaviour:
     actor, opponent, _ = _players(tasks, config, state)
-    return Behaviour(actor, opponent, _perturbation(tasks, task, config, state))
+    noise, abandon = (each(tasks, task, config, state) for each in (_perturbation, _to_abandon))
+    return Behaviour(actor, opponent, noise, abandon)
 
 
 def _players(
@@ -198,6 +207,37 @@ def _perturbation(
     key = jax.random.fold_in(_keys(state, PERTURBATION_KEY), task)
     active = _breakout_now(tasks, config, state).bonus(config, state.updates)[task] > 0
     return active * own_share(logit_noise(key, shape))
+
+
+def _to_abandon(
+    tasks: Tasks, task: int, config: UpdateConfig, state: TrainState
+) -> Bool[Array, " env"] | None:
+    if not tasks.staggered[task]:
+        return None
+    pairs = zip(config.groups, state.statistics, strict=True)
+    place, own = next((group.tasks.index(task), x) for group, x in pairs if task in group.tasks)
+    ages = own.elapsed.value[:, place], own.since_start.value[:, place]
+    key = jax.random.fold_in(_keys(state, PERTURBATION_KEY), len(tasks.envs) + task)
+    return to_abandon(key, *ages, config.settings.horizon, tasks.copies)
+
+
+def _after_abandoning(
+    tasks: Tasks,
+    config: UpdateConfig,
+    state: TrainState,
+    earned: tuple[Array, ...],
+    statistics: tuple[TaskStatistics, ...],
+) -> tuple[tuple[Array, ...], tuple[TaskStatistics, ...]]:
+    """An abandoned episode is in no score, and its env's next one starts from nothing."""
+    masks = [_to_abandon(tasks, task, config, state) for task in range(len(earned))]
+    kept = [jnp.ones_like(earned[0]) if mask is None else ~mask for mask in masks]
+    later = (
+        replace(
+            own, elapsed=ByEnv(own.elapsed.value * jnp.stack([kept[x] for x in group.tasks], 1))
+        )
+        for group, own in zip(config.groups, statistics, strict=True)
+    )
+    return tuple(map(jnp.multiply, earned, kept)), tuple(later)
 
 
 def _steps(config: UpdateConfig, state: TrainState) -> Float[Array, ""]:
@@ -262,9 +302,30 @@ def _breakout_now(tasks: Tasks, config: UpdateConfig, state: TrainState) -> Brea
     return state.breakout.before(config, state.updates, deviation, state.weights)
 
 
-def _with_ids(rollout: Rollout) -> Rollout:
-    now, following = with_ids(rollout.observation), with_ids(rollout.successor)
+def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout:
+    """With the columns that the actor read, and a global state that fits the critic.
+
+    One of another size is another team's. In its place the critic gets a constant.
+    """
+    size = tasks.layout.state_size
+
+    def read(seen: Observation) -> Observation:
+        seen = as_read(seen, tasks.layout)
+        if seen.state is None or seen.state.shape[-1] != size:
+            origin = scaling.of_state.origin if scaling and scaling.of_state else 0.0
+            blank = origin + jnp.zeros((*seen.alive.shape[:-1], size))
+            seen = replace(seen, state=blank if size else None)
+        return with_ids(seen) if tasks.reads_ids else seen
+
+    now, following = read(rollout.observation), read(rollout.successor)
     return replace(rollout, observation=now, successor=following)
+
+
+def _shaped(rollout: Rollout, progress: Float[Array, ""]) -> Rollout:
+    if (outcome := rollout.outcome).shaping is None:
+        return rollout
+    reward = outcome.reward + outcome.shaping * jnp.maximum(1 - progress / SHAPED_SHARE, 0)
+    return replace(rollout, outcome=replace(outcome, reward=reward, shaping=None))
 
 
 def _actor_statistics(actor: Network, groups: Sequence[Rollout]) -> Metrics:

@@ -67,6 +67,7 @@ class Trainer:
             envs=tuple(each if isinstance(each, Env) else None for each in sources),
             sizes=tuple(each.size for each in sources),
             has_wins=tuple(each.has_wins for each in sources),
+            staggered=tuple(learn.stagger and _can_restart(each) for each in sources),
             copies=learn.envs_per_task(len(sources)),
             layout=job.blueprint.layout,
             reads_ids=job.blueprint.reads_ids,
@@ -167,7 +168,7 @@ class Trainer:
     def _compiled_stages(self, state: TrainState) -> Stages:
         self._simulators.start()  # Workers load while programs compile.
         pure, inputs = Stages.of(self._tasks), (SHARED, split_of(state))
-        split: Any = SHARED, SHARED, BY_ENV
+        split: Any = SHARED, SHARED, BY_ENV, BY_ENV
         self._behaviours = {
             task: self._program(
                 functools.partial(behaviour, self._tasks, task), inputs, Behaviour(*split), state
@@ -215,3 +216,10 @@ class Trainer:
 
     def _counts(self, count: int) -> np.ndarray:
         return np.full(len(self._seeds), count, np.int32)
+
+
+def _can_restart(source: object) -> bool:
+    """Whether an episode can be abandoned. Recorded ones are read to their ends."""
+    if isinstance(source, HostEnv):
+        return source.batching is None or source.batching.restarts
+    return isinstance(source, Env)

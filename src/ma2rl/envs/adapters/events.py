@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ma2rl.core.user_code import kinds_of
+from ma2rl.envs.adapters.gymnasium_team import GymnasiumTeam
 from ma2rl.envs.adapters.jax_marl import JaxMarl
-from ma2rl.envs.adapters.parallel import GymnasiumTeam
+from ma2rl.envs.adapters.rllib import RLlibTeam
 from ma2rl.envs.adapters.team_actions import Agent
 from ma2rl.envs.adapters.wrapper import layers
 
@@ -96,6 +97,8 @@ class GymnasiumEvents(Events):
         self._resets_a_step_late = any("gymnasium.Autoreset" in kinds_of(e) for e in layers(env))
 
     def __call__(self, method: str, arguments: Any, keywords: Any, answer: Any) -> None:
+        dialect = self._team.dialect
+        answer = dialect.after_reset(answer) if method == "reset" else dialect.after_step(answer)
         was_reset = method == "reset" or (self._was_over and self._resets_a_step_late)
         flags = (each for given in answer[2:4] for each in self._team.flags(given).items())
         ended = self.latest.ended | {agent for agent, flag in flags if flag}
@@ -103,6 +106,19 @@ class GymnasiumEvents(Events):
         new = was_reset or self._was_over
         ended = frozenset() if new else ended
         self._post(Event(method, self._episode(new=new), answer[0], answer[-1], ended))
+
+
+class RLlibEvents(Events):
+    """Only the answers say who is playing, so its teams share one adapter, which hears them."""
+
+    def __init__(self, team: RLlibTeam) -> None:
+        super().__init__()
+        self.team = team
+
+    def __call__(self, method: str, arguments: Any, keywords: Any, answer: Any) -> None:
+        (self.team.after_reset if method == "reset" else self.team.after_step)(answer)
+        episode = self._episode(new=method == "reset" or not self.team.agents)
+        self._post(Event(method, episode, answer[0], answer[-1]))
 
 
 class Transition(NamedTuple):

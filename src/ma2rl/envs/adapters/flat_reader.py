@@ -2,84 +2,94 @@
 
 import contextlib
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.images import is_image
 from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation
 from ma2rl.envs.adapters.flat_view import MAX_NUMBERS, FlatView
+from ma2rl.envs.adapters.observation_spaces import Observed, declared_space, space_like
 from ma2rl.envs.adapters.reader import NO_OBSERVATION, ByAgent, Reader, Shapes, family_of
 from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.host import Breach
 
 
 class FlatReader(Reader):
-    """An agent's slot is its place in `possible_agents`, so that its flag means one agent."""
+    """An agent's slot is its place in `possible_agents`, so that its id means one agent."""
 
     def __init__(self, task: str, env: Any, first: ByAgent, *, with_state: bool) -> None:
         super().__init__(task, env)
-        from gymnasium.spaces import flatten
-
-        self._env, self._with_state = env, with_state
-        self._flatten: Any = flatten
-        self._spaces = {agent: _observed_space(task, env, agent, first) for agent in self.roster}
-        parts = {agent: tuple(_parts(space)) for agent, space in self._spaces.items()}
+        self._env = env
+        self._observed = {agent: _observed(task, env, agent, first) for agent in self.roster}
+        parts = {agent: each.parts for agent, each in self._observed.items()}
         state_size = _state_size(env) if with_state else 0
         self.view = FlatView(task, family_of(env), parts, self.team_actions, state_size)
         self.shapes = Shapes(self.view.layout, self.view.size)
         self._state = np.zeros(self.view.layout.state_size, np.float32)
-        self._options = self.view.layout.own_options
+        self._options, team = self.view.layout.own_options, len(self.roster)
+        self._present, self._no_targets = np.ones((team, 1), bool), np.zeros((team, 0), np.int32)
 
     @property
     def observed_shapes(self) -> tuple[tuple[int, ...], ...]:
-        spans = self.view.columns.values()
-        lengths = ((span.stop - span.start,) for span in spans)
-        shapes = zip(self._spaces.values(), lengths, strict=True)
-        return tuple(dict.fromkeys(space.shape or length for space, length in shapes))
+        """Of agents that have columns."""
+        with_columns = (each for each in self._observed.values() if each.width)
+        return tuple(dict.fromkeys(each.shape for each in with_columns))
 
     def begin_episode(self) -> None:
         self.slots = {agent: slot for slot, agent in enumerate(self.roster)}
 
     def read(self, agents: Sequence[Agent], observations: ByAgent, infos: ByAgent) -> Observation:
-        rows, team = self.view.blank_rows.copy(), len(self.roster)
+        layout, team = self.view.layout, len(self.roster)
+        rows = np.zeros((team, 1, len(layout.features)), np.float32)
+        images = {x.name: np.zeros((team, *x.kept_shape), x.dtype) for x in layout.images}
         legal, alive = np.zeros((team, self._options), bool), np.zeros(team, bool)
         for agent in agents:
             slot, given = self.slots[agent], observations.get(agent)
             alive[slot], legal[slot] = True, self.legal(agent, given, infos.get(agent))
-            self._fill(agent, given, rows[slot, 0, self.view.columns[agent]])
-        state = self._global_state(rows) if self._with_state and len(self._state) else None
+            own = [images[each.name][slot] for each in self.view.images[agent]]
+            self._fill(agent, given, rows[slot, 0, self.view.columns[agent]], own)
         return assembled(
             Observation,
             entities=rows,
             visible=alive[:, None],
-            present=np.ones((team, 1), bool),
-            target_rows=np.zeros((team, 0), np.int32),
+            present=self._present,
+            target_rows=self._no_targets,
             action_mask=legal,
             alive=alive,
-            state=state,
+            state=self._global_state() if layout.state_size else None,
+            images=images,
         )
 
-    def _fill(self, agent: Agent, given: Any, cells: np.ndarray) -> None:
+    def read_copies(
+        self, observations: ByAgent, alive: Bool[np.ndarray, "copy agent"], into: Any
+    ) -> None:
+        """A batch without action masks, in whole arrays. `into` is an `Observation` of copies."""
+        into.alive[...], into.visible[..., 0], into.present[...] = alive, alive, True
+        for slot, agent in enumerate(self.roster):
+            into.action_mask[:, slot] = self.legal(agent, None, None)
+            cells = into.entities[:, slot, 0, self.view.columns[agent]]
+            own = [into.images[each.name][:, slot] for each in self.view.images[agent]]
+            self._fill(agent, observations.get(agent), cells, own)
+
+    def _fill(self, agent: Agent, given: Any, cells: np.ndarray, images: list[np.ndarray]) -> None:
         if given is None:
             self.note(agent, *NO_OBSERVATION)
             return
         try:
-            cells[:] = self._flatten(self._spaces[agent], given).reshape(cells.shape)
+            self._observed[agent].fill(given, cells, images)
         except (LookupError, TypeError, ValueError) as error:
             problem = f"its observation does not fit its space ({type(error).__name__}: {error})."
             self.note(agent, problem, "keep every observation to observation_space(agent).")
 
-    def _global_state(self, rows: np.ndarray) -> np.ndarray:
-        if not self.view.has_state:
-            spans = enumerate(self.view.columns.values())
-            return np.concatenate([rows[slot, 0, span] for slot, span in spans])
+    def _global_state(self) -> np.ndarray:
         # Few environments expect to be asked once they have ended. The step before then serves.
         with contextlib.suppress(*() if self._env.agents else (Exception,)):
-            if (state := _state(self._env)).shape == self._state.shape:
+            if (state := _state(self._env).ravel()).shape == self._state.shape:
                 self._state = state
             elif self._env.agents:
                 problem = f"state() has {len(state)} numbers, and had {len(self._state)} at first."
@@ -87,56 +97,26 @@ class FlatReader(Reader):
         return self._state
 
 
-def _observed_space(task: str, env: Any, agent: Agent, first: ByAgent) -> Any:
-    """Without the action mask."""
-    from gymnasium import spaces
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # PettingZoo's, for a missing space
-            space = env.observation_space(agent)
-    except (AttributeError, LookupError, NotImplementedError, TypeError):
-        space = None
-    if space is None:
-        space = _space_like(first.get(agent, next(iter(first.values()), None)))
-    if isinstance(space, spaces.Dict):
-        space = spaces.Dict([(key, each) for key, each in space.items() if key != "action_mask"])
-    with contextlib.suppress(NotImplementedError, ValueError):
-        spaces.flatdim(space)
-        return space
+def _observed(task: str, env: Any, agent: Agent, first: ByAgent) -> Observed:
+    if (space := declared_space(env, agent)) is None:
+        space = space_like(first.get(agent, next(iter(first.values()), None)))
+    for example in (first.get(agent), None):  # Reading says what is wrong with an observation.
+        with contextlib.suppress(LookupError, NotImplementedError, TypeError, ValueError):
+            return Observed(space, example)
     raise InputError(
-        f"In {task}, {named(agent)} observes {space}, which Gymnasium cannot flatten to a fixed "
-        "length. Keep to Box, Discrete, MultiDiscrete and MultiBinary, in any Dict or Tuple: a "
-        "wrapper such as Gymnasium's FilterObservation can drop the rest."
+        f"In {task}, {named(agent)} observes {space}, which has no fixed length. Keep to Box, "
+        "Discrete, MultiDiscrete and MultiBinary, in any Dict or Tuple, or to a Sequence of rows: "
+        "a wrapper such as Gymnasium's FilterObservation can drop the rest."
     )
 
 
-def _space_like(observation: Any) -> Any:
-    from gymnasium import spaces
-
-    if isinstance(observation, Mapping):
-        return spaces.Dict({key: _space_like(each) for key, each in observation.items()})
-    if isinstance(observation, tuple):
-        return spaces.Tuple(map(_space_like, observation))
-    return spaces.Box(-np.inf, np.inf, np.shape(observation))
-
-
-def _parts(space: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, each in space.items() if isinstance(space, Mapping) else enumerate(space):
-            yield from _parts(each, (*path, str(key)))
-    else:
-        yield ".".join(path), spaces.flatdim(space)
-
-
 def _state_size(env: Any) -> int:
-    """0 if it has no state that can be read."""
+    """0 if it has no state that can be read, or if that is a picture of the whole world."""
     declared = getattr(getattr(env, "state_space", None), "shape", None) or ()
-    if math.prod(declared) > MAX_NUMBERS:  # Asking would draw a screen.
+    if math.prod(declared) > MAX_NUMBERS or is_image(declared):  # Asking would draw a screen.
         return 0
     try:
-        return len(_state(env))
+        return 0 if is_image((state := _state(env)).shape) else state.size
     except (AttributeError, NotImplementedError, TypeError, ValueError):
         return 0
 
@@ -144,10 +124,10 @@ def _state_size(env: Any) -> int:
 def _state(env: Any) -> np.ndarray:
     state = env.state()
     if isinstance(state, np.ndarray):
-        return state.astype(np.float32).ravel()
+        return state.astype(np.float32)
     if state is None:
         raise NotImplementedError
     from gymnasium.spaces import flatten
 
-    space = getattr(env, "state_space", None) or _space_like(state)
+    space = getattr(env, "state_space", None) or space_like(state)
     return np.asarray(flatten(space, state), np.float32)

@@ -1,24 +1,31 @@
-"""A flat view: one row, which holds an agent's observation as it came, and says who it is."""
+"""A flat view: one row that holds an agent's observation as it came, and any images beside it."""
 
 import itertools
-from collections.abc import Mapping
-
-import numpy as np
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.images import Image
 from ma2rl.core.types import Layout, Size
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
 from ma2rl.envs.base import check_team_size
 
-# Of one observation, or of a global state.
+# Of one observation without its images, or of a global state.
 MAX_NUMBERS = 4096
+# Of all that a team's agents see at one step, as it is kept.
+MAX_IMAGE_BYTES = 2**28
+# The name of an observation that is one array.
+WHOLE = "observation"
 
-Parts = tuple[tuple[str, int], ...]
-"""The arrays of an observation, in the order in which they are flattened: a name and a length."""
+Parts = tuple[tuple[str, int] | Image, ...]
+"""The arrays of an observation, in order. One that is flattened has a name and a length."""
 
 
 class FlatView:
-    """Agents whose observations have the same parts share columns. The others' are zero."""
+    """Agents whose observations have the same parts share columns and images. The others' are zero.
+
+    Nothing in its layout depends on how many agents there are, except an environment's own state.
+    """
 
     def __init__(
         self,
@@ -28,40 +35,53 @@ class FlatView:
         team_actions: TeamActions,
         state_size: int,
     ) -> None:
-        """With a `state_size` of 0, or one past the limit, the team's views serve as its state."""
-        agents = check_team_size(len(parts))
-        widths = {agent: sum(length for _, length in own) for agent, own in parts.items()}
-        for agent, width in widths.items():
-            if width > MAX_NUMBERS:
+        """A state that is past the limit is left out."""
+        self.size = Size(check_team_size(len(parts)), rows=1)
+        kinds = {own: sum(x[1] for x in own if isinstance(x, tuple)) for own in parts.values()}
+        for agent, own in parts.items():
+            if kinds[own] > MAX_NUMBERS:
                 raise InputError(
-                    f"In {task}, {named(agent)} observes {width:,} numbers, and a flat view holds "
-                    f"at most {MAX_NUMBERS:,}. ma2rl has no network for images. Look for an option "
-                    "that gives a vector in place of pixels, shrink the observation in a wrapper "
-                    "(as Gymnasium's ResizeObservation does), or give entity rows."
+                    f"In {task}, {named(agent)} observes {kinds[own]:,} numbers, and a flat view "
+                    f"holds at most {MAX_NUMBERS:,} beside its images. Give a picture or a grid "
+                    "its own axes, shrink the observation in a wrapper, or give entity rows."
                 )
-        kinds = {own: widths[agent] for agent, own in parts.items()}
         starts = dict(zip(kinds, itertools.accumulate(kinds.values(), initial=0), strict=False))
-        self.columns = {a: slice(starts[own], starts[own] + widths[a]) for a, own in parts.items()}
-
-        features = [
-            (f"kind_{kind}." if len(kinds) > 1 else "") + f"{name or 'observation'}_{index}"
-            for kind, own in enumerate(kinds)
-            for name, length in own
-            for index in range(length)
-        ]
-        flags = np.eye(agents, agents if agents > 1 else 0, dtype=np.float32)
-        self.blank_rows = np.pad(flags, [(0, 0), (len(features), 0)])[:, None]
-        features += [f"is_agent_{slot}" for slot in range(flags.shape[1])]
-
-        self.has_state = 0 < state_size <= MAX_NUMBERS
-        if not self.has_state:
-            joined = sum(widths.values())
-            state_size = joined if agents > 1 and joined <= MAX_NUMBERS else 0
+        prefixes = {own: f"kind_{kind}." * (len(kinds) > 1) for kind, own in enumerate(kinds)}
+        self.columns = {a: slice(starts[own], starts[own] + kinds[own]) for a, own in parts.items()}
+        self.images = {
+            agent: tuple(
+                replace(each, name=prefixes[own] + each.name)
+                for each in own
+                if isinstance(each, Image)
+            )
+            for agent, own in parts.items()
+        }
+        images = tuple(dict.fromkeys(itertools.chain(*self.images.values())))
+        check_images(task, images, len(parts))
+        features = (
+            f"{prefixes[own]}{part[0]}_{index}"
+            for own in kinds
+            for part in own
+            if isinstance(part, tuple)
+            for index in range(part[1])
+        )
         self.layout = Layout(
             family,
             tuple(features),
             action_space=team_actions.space,
             flat=True,
-            state_size=state_size,
+            state_size=state_size if state_size <= MAX_NUMBERS else 0,
+            images=images,
         )
-        self.size = Size(agents, rows=1)
+
+
+def check_images(task: str, images: Iterable[Image], agents: int) -> None:
+    needed = 0
+    for each in images:
+        each.check_size(task)
+        needed += agents * each.kept_bytes
+    if needed > MAX_IMAGE_BYTES:
+        raise InputError(
+            f"In {task}, the images of {agents:,} agents take {needed / 2**20:,.0f} MiB at each "
+            f"step, and the most is {MAX_IMAGE_BYTES // 2**20} MiB. Shrink them in a wrapper."
+        )

@@ -27,9 +27,9 @@ class Follower(Guide):
             listener = Listener(env, made.methods, made)
         assert isinstance(listener.hear, Events)
         listen_again(env)
-        self._events = listener.hear
-        self._inbox = self._events.subscribe()
-        self._event = self._events.latest
+        self.events = listener.hear
+        self._inbox = self.events.subscribe()
+        self._event = self.events.latest
         self._episode = self._event.episode
         self._previous: Any = None
         self._is_told = self._has_matched = self._went_unmasked = self._is_lost = False
@@ -37,9 +37,9 @@ class Follower(Guide):
     def told_of_reset(self) -> None:
         """The loop may have moved to another environment, so a game half played means nothing."""
         self._is_told, self._previous = True, None
-        if not self._events.is_pure:
-            self._episode = self._events.latest.episode
-            if self._events.latest.method != "reset":
+        if not self.events.is_pure:
+            self._episode = self.events.latest.episode
+            if self.events.latest.method != "reset":
                 self._inbox.clear()
                 self._event = Event()
 
@@ -75,21 +75,21 @@ class Follower(Guide):
 
     def _event_behind(self, observations: Any) -> tuple[Event | None, bool]:
         """The one that gave them, if it was heard, and whether it came since the last act."""
-        if self._events.is_pure:
+        if self.events.is_pure:
             jax.effects_barrier()
         fresh = list(self._inbox)
         self._inbox.clear()
         if not fresh:
             return self._event if _equal(self._event.observations, observations) else None, False
-        if not self._events.is_pure:
+        if not self.events.is_pure:
             return fresh[-1], True
         for event in reversed(fresh):
             if _equal(event.observations, observations):
                 self._has_matched = True
                 return event, True
-        if self._has_matched and not (self._events.has_heard_reset or self._is_told):
+        if self._has_matched and not (self.events.has_heard_reset or self._is_told):
             # Steps are heard and resets are not, and no step gave these.
-            return self._events.unheard_reset(), True
+            return self.events.unheard_reset(), True
         return fresh[-1], True  # The user has changed them.
 
 

@@ -10,18 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from ma2rl.core.bots import Bot, BotFunction
 from ma2rl.core.errors import InputError
+from ma2rl.core.images import Image, is_image
 from ma2rl.core.players import Player
 from ma2rl.core.spaces import decode, option_count, tensors
 from ma2rl.core.trees import by_name
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.core.user_code import blaming
-from ma2rl.envs.adapters.flat_view import FlatView
+from ma2rl.envs.adapters.flat_view import WHOLE, FlatView
 from ma2rl.envs.adapters.reader import ByAgent
-from ma2rl.envs.adapters.sides import Bot, Sides, at_random
+from ma2rl.envs.adapters.sides import Sides, at_random
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
+from ma2rl.envs.asking import checked_code
 from ma2rl.envs.base import Adaptation, Env
+from ma2rl.envs.records import blank_codes
 
 # What an info may call a win. The first that is there counts.
 WIN_NAMES = ("won", "battle_won", "won_episode", "returned_won_episode")
@@ -43,6 +47,7 @@ class Result(NamedTuple):
     terminated: Bool[Array, ""]
     truncated: Bool[Array, ""]
     info: Any
+    shaping: ByAgent | None = None
 
 
 class Game(abc.ABC):
@@ -68,6 +73,9 @@ class Game(abc.ABC):
     def joined(self, actions: ByAgent) -> Any:
         """As the library takes them."""
 
+    @abc.abstractmethod
+    def render(self, state: Any) -> Any: ...
+
     def encoded(self, agent: Agent, observation: Any) -> Any:
         """With any category as flags."""
         return observation
@@ -90,31 +98,32 @@ class GameSide:
             observations, answer = jax.eval_shape(first)
         state, self.has_masks = answer.state, bool(answer.masks)
         parts = {
-            agent: tuple((name, leaf.size) for name, leaf in by_name(own).items())
+            agent: tuple(_part(name or WHOLE, leaf) for name, leaf in by_name(own).items())
             for agent, own in zip(agents, observations, strict=True)
         }
-        state_size = sum(leaf.size for leaf in jax.tree.leaves(state)) if with_state else 0
+        state_size = sum(leaf.size for leaf in _numbers(state)) if with_state else 0
         self.view = FlatView(task, game.family, parts, self.team_actions, state_size)
-        self.layout, self.size, self._with_state = self.view.layout, self.view.size, with_state
+        self.layout, self.size = self.view.layout, self.view.size
 
     def observation(self, answer: Answer) -> Observation:
         agents, view = self.agents, self.view
-        own = [_flat(self._game.encoded(agent, answer.observations[agent])) for agent in agents]
-        rows = [
-            jnp.concatenate([blank[: span.start], values, blank[span.stop :]])
-            for (blank,), span, values in zip(
-                view.blank_rows, view.columns.values(), own, strict=True
+        own = {agent: self._game.encoded(agent, answer.observations[agent]) for agent in agents}
+        width = len(self.layout.features)
+        rows = [jnp.pad(_flat(own[a]), (x.start, width - x.stop)) for a, x in view.columns.items()]
+        pictures = [dict(zip(view.images[a], _images(own[a]), strict=True)) for a in agents]
+        images = {
+            image.name: jnp.stack(
+                [image.kept(x.get(image, jnp.zeros(image.shape))) for x in pictures]
             )
-        ]
+            for image in self.layout.images
+        }
         alive = ~jnp.array([answer.ended.get(agent, False) for agent in agents], bool)
         legal = jnp.stack([self._legal(agent, answer.masks.get(agent)) for agent in agents])
-        state = None
-        if self._with_state and self.layout.state_size:
-            state = _flat(answer.state if view.has_state else own)
+        state = _flat(answer.state) if self.layout.state_size else None
         # An agent that has ended is still a member of the team, and shares in its reward.
         present, visible = jnp.ones((len(agents), 1), bool), alive[:, None]
         entities, no_targets = jnp.stack(rows)[:, None], jnp.zeros((len(agents), 0), jnp.int32)
-        return Observation(entities, visible, present, no_targets, legal, alive, state)
+        return Observation(entities, visible, present, no_targets, legal, alive, state, images)
 
     def actions(self, decoded: Any) -> dict[Agent, Any]:
         return {
@@ -162,13 +171,13 @@ class CompiledGame(Env[GameState]):
         elif self._others:
             self._theirs = GameSide(task, game, self._others, with_state=False)
             self._player = (sides.opponent or at_random)(self._theirs.layout, self._theirs.size)
+        widths = (span.stop - span.start for span in view.columns.values())
         self.adaptation = Adaptation(
             game.library,
             tuple(map(str, team)),
             tuple(map(str, self._others)),
             actions=tuple(map(str, self._ours.team_actions.kinds)),
-            observed=tuple(dict.fromkeys((s.stop - s.start,) for s in view.columns.values())),
-            has_state=view.has_state,
+            observed=tuple(dict.fromkeys((width,) for width in widths if width)),
         )
 
     def reset(self, key: PRNGKeyArray) -> GameState:
@@ -186,8 +195,12 @@ class CompiledGame(Env[GameState]):
         agents = self._ours.agents
         none_left = jnp.array([answer.ended.get(agent, False) for agent in agents], bool).all()
         everyone = list(self._game.action_spaces)
+
+        def stacked(values: ByAgent) -> Float[Array, " agent"]:
+            return jnp.stack([jnp.reshape(values[agent], ()) for agent in agents])
+
         outcome = Outcome(
-            reward=jnp.stack([jnp.reshape(result.rewards[agent], ()) for agent in agents]),
+            reward=stacked(result.rewards),
             terminated=result.terminated | (none_left & ~result.truncated),
             truncated=result.truncated,
             won=_won(result.info, agents, everyone),
@@ -196,8 +209,19 @@ class CompiledGame(Env[GameState]):
                 for name, given in by_name(result.info).items()
                 if (numbers := _of_team(given, agents, everyone)) is not None
             },
+            shaping=None if result.shaping is None else stacked(result.shaping),
         )
         return GameState(inner, answer, memory), outcome
+
+    def render(self, state: GameState) -> Any:
+        return self._game.render(state.inner)
+
+    def ask(self, function: BotFunction, state: GameState, seen: Any) -> np.ndarray:
+        codes, side = blank_codes(self.layout, self.size.agents), self._ours
+        for slot in np.flatnonzero(seen.alive).tolist():
+            action = function(agent := side.agents[slot], state.answer.observations[agent])
+            codes[slot] = checked_code(side.team_actions, agent, action, seen.action_mask[slot])
+        return codes
 
     def against(self, opponent: Player) -> Env[GameState]:
         game = copy.copy(self)
@@ -257,6 +281,19 @@ def _of_team(given: Any, team: Sequence[Agent], everyone: Sequence[Agent]) -> Ar
     return None if numbers.ndim else numbers
 
 
+def _part(name: str, array: Any) -> tuple[str, int] | Image:
+    return Image(name, array.shape, array.dtype) if is_image(array.shape) else (name, array.size)
+
+
+def _images(arrays: Any) -> list[Array]:
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(arrays) if is_image(np.shape(leaf))]
+
+
+def _numbers(arrays: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(arrays) if not is_image(np.shape(leaf))]
+
+
 def _flat(arrays: Any) -> Float[Array, " number"]:
-    leaves = jax.tree.leaves(arrays)
-    return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in leaves])
+    """Without any images."""
+    parts = (jnp.ravel(leaf).astype(jnp.float32) for leaf in _numbers(arrays))
+    return jnp.concatenate([jnp.zeros(0), *parts])

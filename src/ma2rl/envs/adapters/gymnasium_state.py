@@ -55,7 +55,14 @@ class GlobalState:
         return numbers.astype(np.float32).ravel()
 
     def _find(self, name: str) -> Any:
-        return self._env.get_wrapper_attr(name) if self._env.has_wrapper_attr(name) else None
+        return attribute(self._env, name)
+
+
+def attribute(env: Any, name: str) -> Any:
+    """Through any wrappers. None if there is none."""
+    if hasattr(env, "has_wrapper_attr"):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
 
 
 def _length(declared: Any) -> int:

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ma2rl.core.bots import Bot
 from ma2rl.core.types import Layout, Size
 from ma2rl.envs.adapters.host_translators import HostTranslator
 from ma2rl.envs.adapters.petting_zoo import checked_step
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent
-from ma2rl.envs.adapters.sides import Bot, Sides, at_random
+from ma2rl.envs.adapters.sides import Sides, at_random
 from ma2rl.envs.adapters.team import PlayerFactory, Team, Translator
 from ma2rl.envs.adapters.team_actions import Agent
 from ma2rl.envs.adapters.wrapper import Wrapper

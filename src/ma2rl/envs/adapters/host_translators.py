@@ -9,12 +9,13 @@ from jaxtyping import Bool
 from ma2rl.core.errors import InputError
 from ma2rl.core.types import Observation
 from ma2rl.envs.adapters.entity_wrapper import EntityWrapper
-from ma2rl.envs.adapters.parallel import GymnasiumTeam
+from ma2rl.envs.adapters.gymnasium_team import GymnasiumTeam
 from ma2rl.envs.adapters.petting_zoo import open_reader
 from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader
+from ma2rl.envs.adapters.rllib import RLlibTeam
 from ma2rl.envs.adapters.team import Translator
 from ma2rl.envs.adapters.team_actions import Agent
-from ma2rl.envs.adapters.turns import has_ended
+from ma2rl.envs.adapters.turns import TellingTurns, has_ended
 from ma2rl.envs.adapters.wrapper import Wrapper
 
 
@@ -92,6 +93,34 @@ class TurnTranslator(CycleTranslator):
     def write(self, codes: np.ndarray) -> Any:
         actions = super().write(codes)
         return {agent: actions[agent] for agent in actions if agent == self._env.agent_selection}
+
+
+class ConvertedTurnTranslator(HostTranslator):
+    """For `turn_based_aec_to_parallel`."""
+
+    def __init__(self, task: str, whole: TellingTurns, env: Any, *, rows: bool) -> None:
+        super().__init__(task, env, rows=rows)
+        self._whole = whole
+
+    def read(self, observations: Any, infos: Any) -> Observation:
+        return super().read(observations, self._whole.told(infos or {}))
+
+
+class RLlibTranslator(HostTranslator):
+    """Agents that wait observe what they last did, as in training, and get no action."""
+
+    def __init__(self, task: str, whole: RLlibTeam, env: Any, *, rows: bool) -> None:
+        super().__init__(task, env, rows=rows)
+        self._whole = whole
+
+    def read(self, observations: Any, infos: Any) -> Observation:
+        if not self._whole.agents:
+            raise InputError("No episode is under way. Call policy.team(env) before env.reset.")
+        latest, told = self._whole.situation()
+        return super().read({**latest, **observations}, told)
+
+    def write(self, codes: np.ndarray) -> Any:
+        return self._whole.of_movers(super().write(codes))
 
 
 class GymnasiumTranslator(HostTranslator):

@@ -11,11 +11,15 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ma2rl.core import spaces
 from ma2rl.core.errors import InputError
+from ma2rl.core.trees import take
 from ma2rl.core.user_code import kinds_of
 from ma2rl.envs.adapters.games import Answer, Game, Result
 from ma2rl.envs.adapters.jax_marl_masks import BASE_MODULE, MaskReader
 from ma2rl.envs.adapters.reader import ByAgent
+from ma2rl.envs.adapters.rendering import own_picture
 from ma2rl.envs.adapters.team_actions import Agent
+
+SHAPING = "shaped_reward"
 
 
 class JaxMarl(Game):
@@ -38,8 +42,6 @@ class JaxMarl(Game):
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Answer]:
         observations, state = self._env.reset(key)
-        if not isinstance(observations, Mapping):
-            raise InputError(f"{self.family} must give its observations as a dict by agent.")
         return state, self.answer(observations, state, dict.fromkeys(self.action_spaces, False))
 
     def step(self, key: PRNGKeyArray, state: Any, actions: ByAgent) -> tuple[Any, Answer, Result]:
@@ -47,17 +49,25 @@ class JaxMarl(Game):
         observations, state, rewards, dones, info = self._step(key, state, in_order)
         if self._is_battle:
             info = {"won": _battle_won(self._env, state), **info}
-        result = Result(rewards, jnp.asarray(dones["__all__"], bool), jnp.array(False), info)
+        shaping = None
+        if isinstance(info, Mapping) and SHAPING in info:
+            shaping = self._by_agent("shaped rewards", info[SHAPING])
+            info = {name: value for name, value in info.items() if name != SHAPING}
+        over, paid = jnp.asarray(dones["__all__"], bool), self._by_agent("rewards", rewards)
+        result = Result(paid, over, jnp.array(False), info, shaping)
         return state, self.answer(observations, state, dones), result
 
     def read_observations(self, observations: Any, infos: Any) -> Answer:
         infos = [(agent, (infos or {}).get(agent)) for agent in self.action_spaces]
         given = {a: info.get("action_mask") for a, info in infos if isinstance(info, Mapping)}
         masks = {agent: mask for agent, mask in given.items() if mask is not None}
-        return Answer({agent: observations[agent] for agent in self.action_spaces}, masks, {})
+        return Answer(self._by_agent("observations", observations), masks, {})
 
     def joined(self, actions: ByAgent) -> Any:
         return actions
+
+    def render(self, state: Any) -> Any:
+        return own_picture(self._env, state)
 
     def encoded(self, agent: Agent, observation: Any) -> Any:
         try:
@@ -69,11 +79,22 @@ class JaxMarl(Game):
     def answer(self, observations: Any, state: Any, dones: ByAgent) -> Answer:
         agents = self.action_spaces
         return Answer(
-            {agent: observations[agent] for agent in agents},
+            self._by_agent("observations", observations),
             self._masks(state),
             {agent: jnp.asarray(dones.get(agent, False), bool).reshape(()) for agent in agents},
-            observations.get("world_state"),
+            observations.get("world_state") if isinstance(observations, Mapping) else None,
         )
+
+    def _by_agent(self, what: str, values: Any) -> dict[Agent, Any]:
+        """From a dict by agent or, as in STORM, from a tuple or from arrays with an agent axis."""
+        agents = list(self.action_spaces)
+        if isinstance(values, Mapping) and all(agent in values for agent in agents):
+            return {agent: values[agent] for agent in agents}
+        if isinstance(values, tuple | list) and len(values) == len(agents):
+            return dict(zip(agents, values, strict=True))
+        if {jnp.shape(each)[:1] for each in jax.tree.leaves(values)} == {(len(agents),)}:
+            return {agent: take(values, index) for index, agent in enumerate(agents)}
+        raise InputError(f"{self.family} must give its {what} as a dict by agent.")
 
 
 def _has_own_step(env: Any) -> bool:

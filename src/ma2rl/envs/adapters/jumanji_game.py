@@ -12,6 +12,7 @@ from ma2rl.core import spaces
 from ma2rl.core.trees import by_name
 from ma2rl.envs.adapters.games import Answer, Game, Result
 from ma2rl.envs.adapters.reader import ByAgent
+from ma2rl.envs.adapters.rendering import own_picture
 from ma2rl.envs.adapters.team_actions import Agent
 
 TEAM_SIZES = ("num_agents", "_num_vehicles")  # The second is MultiCVRP's.
@@ -83,6 +84,9 @@ class Jumanji(Game):
             action = jnp.stack(jnp.unravel_index(action[0], self._grid))
         spec = self._env.action_spec
         return action.reshape(spec.shape).astype(spec.dtype)
+
+    def render(self, state: Any) -> Any:
+        return own_picture(self._env, state)
 
     def encoded(self, agent: Agent, observation: Any) -> Any:
         def encoded(name: str, values: Any) -> Any:

@@ -1,39 +1,53 @@
 """Telling which library an environment is of, and putting its adapters together."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ma2rl.core.errors import InputError
+from ma2rl.core.settings import RewardMode
 from ma2rl.core.spaces import decode
 from ma2rl.core.types import Observation
 from ma2rl.core.user_code import kinds_of
 from ma2rl.envs.adapters import events
+from ma2rl.envs.adapters.batches import is_batch
 from ma2rl.envs.adapters.flat_reader import FlatReader
 from ma2rl.envs.adapters.following import Follower
 from ma2rl.envs.adapters.games import CompiledGame, Game, GameTranslator
+from ma2rl.envs.adapters.gymnasium_team import GymnasiumTeam
 from ma2rl.envs.adapters.host_sides import Opposed, Side
 from ma2rl.envs.adapters.host_translators import (
+    ConvertedTurnTranslator,
     CycleTranslator,
     GymnasiumTranslator,
     HostTranslator,
+    RLlibTranslator,
     TurnTranslator,
 )
 from ma2rl.envs.adapters.jax_marl import JaxMarl
 from ma2rl.envs.adapters.jumanji_game import Jumanji
 from ma2rl.envs.adapters.listening import unheard
-from ma2rl.envs.adapters.parallel import GymnasiumTeam, as_parallel, is_turn_based
+from ma2rl.envs.adapters.parallel import as_parallel, is_turn_based
 from ma2rl.envs.adapters.reader import Reader
+from ma2rl.envs.adapters.rllib import RLlibTeam
 from ma2rl.envs.adapters.running_statistics import check_fixed_observations
 from ma2rl.envs.adapters.sides import Sides
 from ma2rl.envs.adapters.team import Translator
+from ma2rl.envs.adapters.turns import TellingTurns
 from ma2rl.envs.adapters.user_jax import CheckedEnv
+from ma2rl.envs.adapters.wrapper import package_versions
 from ma2rl.envs.base import Adaptation, Env
 
 GAMES = {
     "jaxmarl.MultiAgentEnv": JaxMarl,
     "jaxmarl.JaxMARLWrapper": JaxMarl,
     "jumanji.Environment": Jumanji,
+}
+# How each host library's users add up a team's rewards.
+LIBRARIES: dict[str, RewardMode] = {
+    **dict.fromkeys(("PettingZoo", "SuperSuit", "RLlib", "VMAS"), "mean"),
+    **dict.fromkeys(("Gymnasium", "Gym", "PyMARL"), "sum"),
 }
 
 
@@ -46,7 +60,7 @@ def compiled(task: str, env: Any, sides: Sides) -> CheckedEnv:
         sides.check_none(task)
         return CheckedEnv(task, unheard(env))
     game = CompiledGame(task, _game(env), sides)
-    return CheckedEnv(task, game, game.adaptation)
+    return CheckedEnv(task, game, replace(game.adaptation, versions=package_versions(env)))
 
 
 def hosted(task: str, env: Any, sides: Sides) -> Any:
@@ -59,15 +73,16 @@ def hosted(task: str, env: Any, sides: Sides) -> Any:
 
 def adaptation(parallel: Any, reader: Reader) -> Adaptation:
     """Of what `hosted` gave."""
-    gymnasium = getattr(parallel, "is_gymnasium", False)
+    library = str(getattr(parallel, "library", None))
+    library = library if library in LIBRARIES else "PettingZoo"
     return Adaptation(
-        "Gymnasium" if gymnasium else "PettingZoo",
+        library,
         agents=tuple(map(str, reader.roster)),
         others=tuple(map(str, parallel.others)) if isinstance(parallel, Opposed) else (),
         actions=tuple(map(str, reader.team_actions.kinds)),
-        reward="sum" if gymnasium else "mean",
+        reward=LIBRARIES[library],
         observed=reader.observed_shapes if isinstance(reader, FlatReader) else (),
-        has_state=isinstance(reader, FlatReader) and reader.view.has_state,
+        versions=package_versions(parallel),
     )
 
 
@@ -75,12 +90,20 @@ def translator(env: Any, team: str, *, rows: bool) -> Translator:
     """For a user's own loop. `rows` says whether the policy reads entity rows."""
     task, sides = "this environment", Sides(team)
     check_fixed_observations(task, env)
-    made = _translator(task, env, sides, rows=rows)
-    made.guide = Follower(env, lambda: _events(task, env))
+    if is_batch(env):
+        raise InputError(
+            "A team plays one copy, and this environment is a batch. Give all its agents' "
+            "observations to policy.act, with each one's place in its own team as agent_ids."
+        )
+    guide = Follower(env, lambda: _events(env))
+    made = _translator(task, env, guide.events, sides, rows=rows)
+    made.guide = guide
     return made
 
 
-def _translator(task: str, env: Any, sides: Sides, *, rows: bool) -> Translator:
+def _translator(
+    task: str, env: Any, heard: events.Events, sides: Sides, *, rows: bool
+) -> Translator:
     if isinstance(env, Env):
         return _Untranslated(CheckedEnv(task, unheard(env)))
     if is_compiled(env):
@@ -89,16 +112,21 @@ def _translator(task: str, env: Any, sides: Sides, *, rows: bool) -> Translator:
     # The user steps a turn-based environment, so only that knows who is still playing.
     in_turns = is_turn_based(env)
     whole = env if in_turns else as_parallel("This call", env)
+    whole = heard.team if isinstance(heard, events.RLlibEvents) else whole
     side = whole if sides.is_one else Side(whole, sides.split(task, _roster(task, whole))[0])
     if isinstance(whole, GymnasiumTeam):
         return GymnasiumTranslator(task, whole, side, rows=rows)
+    if isinstance(whole, RLlibTeam):
+        return RLlibTranslator(task, whole, side, rows=rows)
+    if isinstance(whole, TellingTurns):
+        return ConvertedTurnTranslator(task, whole, side, rows=rows)
     if in_turns:
         kind = CycleTranslator if env.metadata.get("is_parallelizable") else TurnTranslator
         return kind(task, side, rows=rows)
     return HostTranslator(task, side, rows=rows)
 
 
-def _events(task: str, env: Any) -> events.Events:
+def _events(env: Any) -> events.Events:
     if isinstance(env, Env):
         return events.EnvEvents()
     if is_compiled(env):
@@ -106,8 +134,10 @@ def _events(task: str, env: Any) -> events.Events:
         return events.JaxMarlEvents(game) if isinstance(game, JaxMarl) else events.JumanjiEvents()
     if is_turn_based(env):
         return events.TurnEvents()
-    if isinstance(whole := as_parallel(task, env), GymnasiumTeam):
+    if isinstance(whole := as_parallel("This call", env), GymnasiumTeam):
         return events.GymnasiumEvents(env, whole)
+    if isinstance(whole, RLlibTeam):
+        return events.RLlibEvents(whole)
     return events.ParallelEvents(env)
 
 

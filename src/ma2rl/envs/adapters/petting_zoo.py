@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.envs.adapters.entity_reader import EntityReader, gives_rows
 from ma2rl.envs.adapters.flat_reader import FlatReader
-from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader, Shapes, as_array
+from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader, Shapes, as_array, is_mapping
+from ma2rl.envs.adapters.rendering import own_picture
 from ma2rl.envs.adapters.running_statistics import check_fixed_observations, check_fixed_rewards
 from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.checker.contract import FINITE_REWARD
@@ -28,7 +30,7 @@ def open_reader(
     task: str, env: Any, first: ByAgent, shapes: Shapes | None = None, *, with_state: bool = True
 ) -> Reader:
     """`first` holds the observations of a reset. `shapes` are those of another copy."""
-    if gives_rows(first) if shapes is None else not shapes.layout.flat:
+    if gives_rows(env, first) if shapes is None else not shapes.layout.flat:
         return EntityReader(task, env, first, shapes)
     reader = FlatReader(task, env, first, with_state=with_state)
     if shapes not in (None, reader.shapes):
@@ -52,6 +54,7 @@ class PettingZoo(Simulator):
         self.reader.begin_episode()
         self._verdicts = {}
         self._acting = self.reader.assign_slots(self._env.agents)
+        self._heard = observations, infos
         self._latest = self.reader.read(self._acting, observations, infos)
         return self._latest
 
@@ -60,14 +63,14 @@ class PettingZoo(Simulator):
         answer = self._env.step(reader.actions(acted, actions))
         observations, rewards, terminations, truncations, infos = checked_step(self._task, answer)
         ended = {agent for agent in acted if terminations.get(agent) or truncations.get(agent)}
-        self._acting = reader.assign_slots(
-            [agent for agent in self._env.agents if agent not in ended]
-        )
+        listed, self._heard = self._env.agents, (observations, infos)
+        if ended or listed != acted:
+            self._acting = reader.assign_slots([agent for agent in listed if agent not in ended])
         reward = self._rewards(acted, rewards)
         self._hear_verdicts(infos)
 
         if self._acting:
-            for agent in ended.intersection(self._env.agents):
+            for agent in ended and ended.intersection(listed):
                 fix = "remove an agent from env.agents in the step that ends it."
                 reader.note(agent, "it has ended, and is still in env.agents.", fix)
             self._latest = reader.read(self._acting, observations, infos)
@@ -78,7 +81,7 @@ class PettingZoo(Simulator):
         if all(agent in observations for agent in cut):  # Else the step before must serve.
             self._latest = reader.read(cut, observations, infos)
         won = any(self._verdicts.values())
-        return self._latest, _outcome(reward, not cut, bool(cut), won, info=_numbers(infos))
+        return self._latest, _outcome(reward, not cut, bool(cut), won, info=reported_numbers(infos))
 
     def winners(self) -> np.ndarray:
         """By slot, those that have been told that they won this episode."""
@@ -89,6 +92,12 @@ class PettingZoo(Simulator):
 
     def face(self, weights: Sequence[np.ndarray]) -> None:
         self._env.face(weights)
+
+    def ask(self, function: BotFunction) -> np.ndarray:
+        return self.reader.ask(function, self._acting, *self._heard)
+
+    def render(self) -> Any:
+        return own_picture(self._env)
 
     def close(self) -> None:
         self._env.close()
@@ -104,20 +113,22 @@ class PettingZoo(Simulator):
         """By slot. An agent may also be paid while it is away, or before it has joined."""
         reader = self.reader
         by_slot = np.zeros(reader.shapes.size.agents, np.float32)
-        paid = (agent for agent, reward in rewards.items() if reward is not None)
-        for agent in dict.fromkeys([*acted, *paid]):
+        if list(rewards) != acted:
+            paid = (agent for agent, reward in rewards.items() if reward is not None)
+            acted = list(dict.fromkeys([*acted, *paid]))
+        for agent in acted:
             if not (reward := self._reward(agent, rewards)):
                 continue
             if agent not in reader.slots and agent not in reader.roster:
                 reader.note(agent, f"it is paid {reward:g}, and is not in the team.", ON_THE_ROSTER)
-            elif reader.assign_slots([agent]):
+            elif agent in reader.slots or reader.assign_slots([agent]):
                 by_slot[reader.slots[agent]] = reward
         return by_slot
 
     def _hear_verdicts(self, infos: ByAgent) -> None:
         """Each agent's latest counts, since one that leaves early is told nothing at the end."""
         for agent, info in infos.items():
-            if isinstance(info, Mapping) and (given := info.get("won")) is not None:
+            if is_mapping(info) and (given := info.get("won")) is not None:
                 self.reports_wins, flag = True, as_array(given, None)
                 if flag is not None and flag.size == 1 and flag.item() in (0, 1):
                     self._verdicts[agent] = bool(flag.item())
@@ -137,20 +148,22 @@ class PettingZoo(Simulator):
 
 
 def checked_reset(task: str, env: Any, seed: int) -> Any:
-    answer = _dicts(task, "reset", env.reset(seed=seed), "observations, infos")
+    answer = _dicts(task, "reset", env.reset(seed=seed), ("observations", "infos"))
     if not getattr(env, "agents", None):
         raise InputError(f"In {task}, reset() must put the agents that act first in env.agents.")
     return answer
 
 
 def checked_step(task: str, answer: Any) -> Any:
-    return _dicts(task, "step", answer, "observations, rewards, terminations, truncations, infos")
+    names = "observations", "rewards", "terminations", "truncations", "infos"
+    return _dicts(task, "step", answer, names)
 
 
-def _dicts(task: str, method: str, answer: Any, names: str) -> Any:
-    whole = isinstance(answer, tuple | list) and len(answer) == len(names.split())
-    if not whole or not all(isinstance(part, Mapping) for part in answer):
-        raise InputError(f"In {task}, {method}() must return dicts keyed by agent: {names}.")
+def _dicts(task: str, method: str, answer: Any, names: Sequence[str]) -> Any:
+    whole = isinstance(answer, (tuple, list)) and len(answer) == len(names)
+    if not whole or not all(map(is_mapping, answer)):
+        listed = ", ".join(names)
+        raise InputError(f"In {task}, {method}() must return dicts keyed by agent: {listed}.")
     return answer
 
 
@@ -158,10 +171,11 @@ def _outcome(
     reward: np.ndarray, terminated: bool, truncated: bool, won: bool, info: Any = ()
 ) -> Outcome:
     flags = {"terminated": np.bool_(terminated), "truncated": np.bool_(truncated)}
-    return assembled(Outcome, reward=reward, **flags, won=np.bool_(won), info=dict(info))
+    flags["won"] = np.bool_(won)
+    return assembled(Outcome, reward=reward, **flags, info=dict(info), shaping=None)
 
 
-def _numbers(infos: ByAgent) -> dict[str, float]:
+def reported_numbers(infos: ByAgent) -> dict[str, float]:
     """Each number in the agents' infos, as its mean over those that give it."""
     given = collections.defaultdict(list)
     for info in infos.values():

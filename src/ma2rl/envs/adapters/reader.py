@@ -8,13 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import import_extra
 from ma2rl.core.nested_masks import FORMS, flat_mask
 from ma2rl.core.spaces import decode, is_index, option_count
 from ma2rl.core.types import Layout, Observation, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, first_options, named
+from ma2rl.envs.asking import checked_code
 from ma2rl.envs.host import Breach
+from ma2rl.envs.records import blank_codes
 
 ByAgent = Mapping[Any, Any]
 
@@ -29,7 +32,6 @@ class Shapes:
 
     layout: Layout
     size: Size
-    target_rows: tuple[int, ...] = ()
 
 
 class Reader(abc.ABC):
@@ -37,13 +39,12 @@ class Reader(abc.ABC):
 
     shapes: Shapes
 
-    def __init__(self, task: str, env: Any) -> None:
+    def __init__(self, task: str, env: Any, *, targeted: bool = False) -> None:
         import_extra("gymnasium.spaces", extra="pettingzoo", needed_for="A PettingZoo task")
         with blaming(task, "to list its agents and their action spaces"):
             self.roster = list(dict.fromkeys([*getattr(env, "possible_agents", ()), *env.agents]))
-            self.team_actions = TeamActions(
-                task, {agent: env.action_space(agent) for agent in self.roster}
-            )
+            spaces = {agent: env.action_space(agent) for agent in self.roster}
+            self.team_actions = TeamActions(task, spaces, targeted=targeted)
         self.slots: dict[Agent, int] = {}
         self.breaches: list[Breach] = []
 
@@ -64,8 +65,25 @@ class Reader(abc.ABC):
         }
         return own if space is None else {a: jax.tree.map(plain, each) for a, each in own.items()}
 
+    def ask(
+        self, function: BotFunction, agents: Sequence[Agent], observations: ByAgent, infos: ByAgent
+    ) -> np.ndarray:
+        """The codes of what a user's function does. An agent that waits is not asked."""
+        codes = blank_codes(self.shapes.layout, self.shapes.size.agents)
+        for agent in agents:
+            given, info = observations[agent], infos.get(agent)
+            legal = np.broadcast_to(self.legal(agent, given, info), self.team_actions.options)
+            if is_waiting(agent, info):
+                codes[self.slots[agent]] = 0 if codes.ndim > 1 else legal.argmax()
+            else:
+                action = function(agent, given)
+                codes[self.slots[agent]] = checked_code(self.team_actions, agent, action, legal)
+        return codes
+
     def assign_slots(self, agents: Sequence[Agent]) -> list[Agent]:
         """Those of `agents` that have a slot, once the new ones have taken theirs."""
+        if self.slots.keys() >= set(agents):
+            return list(agents)
         capacity = self.shapes.size.agents
         for agent in agents:
             if agent not in self.slots and len(self.slots) == capacity:
@@ -80,14 +98,12 @@ class Reader(abc.ABC):
 
     def legal(self, agent: Agent, observed: Any, info: Any) -> Any:
         """An agent's row of the action mask. PettingZoo keeps it in either place."""
-        info, space = info if isinstance(info, Mapping) else {}, self.team_actions.own_space(agent)
-        mask = info.get("action_mask")
-        if isinstance(observed, Mapping):
-            mask = observed.get("action_mask", mask)
-        if info.get(ACTIVE_AGENT, agent) != agent:
-            return self.team_actions.legal(agent, first_options(space))
-        if mask is None and len(self.team_actions.kinds) == 1:
+        mask, waits = given_mask(observed, info), is_waiting(agent, info)
+        if mask is None and not waits and len(self.team_actions.kinds) == 1:
             return True
+        space = self.team_actions.own_space(agent)
+        if waits:
+            return self.team_actions.legal(agent, first_options(space))
         flags = np.ones(option_count(space), bool)
         if mask is not None and is_index(space):
             flags[:] = self.flags(agent, "action_mask", mask, len(flags), "action")
@@ -110,6 +126,21 @@ class Reader(abc.ABC):
             return flags
         self.note(agent, problem, f"give {key} one boolean for each {each}.")
         return True
+
+
+def is_mapping(value: Any) -> bool:
+    """Asking the abstract class takes several times as long, which a light simulator would show."""
+    return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
+
+
+def given_mask(observed: Any, info: Any) -> Any:
+    mask = info.get("action_mask") if info is not None and is_mapping(info) else None
+    return observed.get("action_mask", mask) if is_mapping(observed) else mask
+
+
+def is_waiting(agent: Agent, info: Any) -> bool:
+    """Whether it is another's turn."""
+    return is_mapping(info) and info.get(ACTIVE_AGENT, agent) != agent
 
 
 def family_of(env: Any) -> str:

@@ -1,32 +1,20 @@
 """`--team` and `--opponent`: which agents learn, and who plays the rest."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from ma2rl.core.bots import Bot
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player, Random
 from ma2rl.core.types import Layout, Size
-from ma2rl.core.user_code import find_function
 from ma2rl.envs.adapters.team import PlayerFactory
 from ma2rl.envs.adapters.team_actions import Agent
 
 NAMES_SHOWN = 8
 EVERYONE = "*"
 """As `--team`, it says that all agents are one team, whatever their rewards suggest."""
-
-
-@dataclass(frozen=True)
-class Bot:
-    """A user's `function(agent, observation)`, which any process can find again."""
-
-    source: Path | str
-    name: str
-
-    def find(self) -> Callable[[Agent, Any], Any]:
-        return find_function(self.source, self.name, "function")
 
 
 def at_random(layout: Layout, size: Size) -> Player:

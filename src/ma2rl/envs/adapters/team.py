@@ -104,6 +104,8 @@ class Team:
         | --- | --- | --- |
         | PettingZoo | Both by agent. In `agent_iter`, the mover's alone | Actions by agent |
         | Gymnasium | The observation and the info | The action, which for a team is a tuple |
+        | Gym, PyMARL | The observation, or `get_obs()` | The action, which for a team is a list |
+        | RLlib | The observations by agent | The actions of those agents |
         | JaxMARL | By agent, perhaps with `{agent: {"action_mask": mask}}` | Actions by agent |
         | Jumanji | A timestep, or its observation | The action |
         | `ma2rl.Env` | An `Observation` | The team's actions |
@@ -129,7 +131,9 @@ class Team:
             translator.guide.acted_without_infos()
         if self._player is None:
             self._player = jax.device_put(self._make_player(translator.layout, translator.size))
-        if not np.isfinite(seen.entities[seen.visible]).all():
+        if not all(
+            np.isfinite(x).all() for x in (seen.entities[seen.visible], *seen.images.values())
+        ):
             raise InputError("An observation holds NaN or infinity.")
         if (seen.alive & ~can_act(translator.layout.action_space, seen.action_mask)).any():
             raise InputError("An agent's action_mask leaves no legal action.")

@@ -10,6 +10,7 @@ from jaxtyping import Bool
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.spaces import (
+    ROUNDING,
     Discrete,
     Space,
     as_space,
@@ -30,10 +31,11 @@ def named(agent: Agent) -> str:
 class TeamActions:
     """Choices from 0 up are laid end to end, and an agent's mask leaves it its own.
 
-    Any other spaces become the parts of a tuple, of which an agent uses one.
+    Any other spaces become the parts of a tuple, of which an agent uses one. Choices that differ
+    only in their number of `targeted` actions are not laid end to end: all start at 0.
     """
 
-    def __init__(self, task: str, spaces: Mapping[Agent, Any]) -> None:
+    def __init__(self, task: str, spaces: Mapping[Agent, Any], *, targeted: bool = False) -> None:
         own = {}
         for agent, given in spaces.items():
             try:
@@ -45,10 +47,13 @@ class TeamActions:
         self._starts = [*itertools.accumulate(map(option_count, self.kinds), initial=0)]
         self.is_one_choice = all(map(is_index, self.kinds))
         self.space: Space = self.kinds[0]
+        if targeted and self.is_one_choice:
+            self._starts = [0] * len(self.kinds) + [max(map(option_count, self.kinds))]
         if len(self.kinds) > 1:
             self.space = Discrete(self._starts[-1]) if self.is_one_choice else as_space(self.kinds)
+        self.options = self._starts[-1]
         # Every part of a tuple must have a legal option, used or not.
-        self._withheld = np.concatenate(list(map(first_options, self.kinds)))
+        self._withheld = np.concatenate(list(map(first_options, self.kinds)))[: self._starts[-1]]
         self._withheld &= not self.is_one_choice
 
     def own_space(self, agent: Agent) -> Space:
@@ -58,12 +63,12 @@ class TeamActions:
         """The team's mask, from the flags of an agent's own options, in NumPy or JAX."""
         if len(self.kinds) == 1:
             return own
-        start, stop = self._starts[self._kind(agent) :][:2]
-        parts = [self._withheld[:start], own, self._withheld[stop:]]
+        start = self._starts[self._kind(agent)]
+        parts = [self._withheld[:start], own, self._withheld[start + len(own) :]]
         return own.__array_namespace__().concat(parts)
 
-    def own_action(self, agent: Agent, slot: int, actions: Any) -> Any:
-        """`actions` are the team's, decoded."""
+    def own_action(self, agent: Agent, slot: Any, actions: Any) -> Any:
+        """`actions` are the team's, decoded, and `slot` indexes their first axis."""
         kind = self._kind(agent)
         if self.is_one_choice:
             return actions[slot] - self._starts[kind]
@@ -71,10 +76,10 @@ class TeamActions:
             lambda part: part[slot, ...], actions if len(self.kinds) == 1 else actions[kind]
         )
 
-    def code(self, agent: Agent, action: Any) -> np.ndarray:
+    def code(self, agent: Agent, action: Any, overshoot: float = ROUNDING) -> np.ndarray:
         """The inverse of decoding and `own_action`."""
         kind = self._kind(agent)
-        own = encode(self.kinds[kind], action)
+        own = encode(self.kinds[kind], action, overshoot)
         if self.is_one_choice:
             return np.asarray(own[0] + self._starts[kind], np.int32)
         unused = [np.zeros(code_length(each), np.float32) for each in self.kinds]

@@ -87,6 +87,26 @@ class InTurns(Wrapper):
         return {**infos, **{agent: {**infos.get(agent, {}), **turn} for agent in self.agents}}
 
 
+class TellingTurns(Wrapper):
+    """For `turn_based_aec_to_parallel`, which names no mover at a reset, and lists ended agents."""
+
+    def __init__(self, env: Any, game: Any) -> None:
+        super().__init__(env)
+        self._game = game
+
+    @property
+    def agents(self) -> list[Agent]:
+        return [agent for agent in self.env.agents if not has_ended(self._game, agent)]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return observations, self.told(infos)
+
+    def told(self, infos: ByAgent) -> ByAgent:
+        turn = {ACTIVE_AGENT: self._game.agent_selection}
+        return {**infos, **{agent: {**infos.get(agent, {}), **turn} for agent in self.agents}}
+
+
 class _Ledger:
     """Counts each reward once, whether `env.rewards` shows it, or `last()`, or both."""
 

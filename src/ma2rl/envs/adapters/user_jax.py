@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,11 +12,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.zeros import is_always_zero
+from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.spaces import code_length, decode
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 from ma2rl.core.user_code import blaming
+from ma2rl.envs.adapters.flat_view import check_images
 from ma2rl.envs.base import Adaptation, Env, check_team_size
 from ma2rl.envs.checker.layout import checked_layout
 from ma2rl.envs.records import Record, observation_dtype, outcome_dtype
@@ -30,7 +33,7 @@ class CheckedEnv(Env[Any]):
         with blaming(task, "to give its layout and size", InputError):
             self.layout = checked_layout(task, env.layout)
             self.size = Size(*map(int, env.size))
-        check_team_size(self.size.agents)
+        check_images(task, self.layout.images, check_team_size(self.size.agents))
         if self.size.targets and not self.layout.targeted:
             raise InputError(f"{task} has {self.size.targets} targets. Set targeted in its layout.")
 
@@ -70,7 +73,8 @@ class CheckedEnv(Env[Any]):
             observation = dataclasses.replace(observation, action_mask=legal)
         seen = self._conformed(Observation, observation, observation_dtype(self.layout, self.size))
         # An agent that has left is still one of the team, over which a mean is taken.
-        return dataclasses.replace(seen, present=seen.present.at[:, 0].set(True))
+        present, images = seen.present.at[:, 0].set(True), self._images(observation.images)
+        return dataclasses.replace(seen, present=present, images=images)
 
     def step(self, key: PRNGKeyArray, state: Any, actions: Any) -> tuple[Any, Outcome]:
         later, outcome = self._env.step(key, self._original(state), actions)
@@ -81,7 +85,9 @@ class CheckedEnv(Env[Any]):
             there = self.observe(key, state).alive | self.observe(key, later).alive
             conformed = dataclasses.replace(conformed, reward=jnp.where(there, conformed.reward, 0))
         info = {str(name): jnp.asarray(x, jnp.float32).mean() for name, x in outcome.info.items()}
-        return later, dataclasses.replace(conformed, info=info)
+        if (shaping := outcome.shaping) is not None:
+            shaping = jnp.broadcast_to(jnp.asarray(shaping, jnp.float32), conformed.reward.shape)
+        return later, dataclasses.replace(conformed, info=info, shaping=shaping)
 
     def enemy_targets(self, state: Any) -> Any:
         if (given := self._env.enemy_targets(self._original(state))) is None:
@@ -93,10 +99,34 @@ class CheckedEnv(Env[Any]):
             )
         return agents
 
+    def render(self, state: Any) -> Any:
+        with blaming(self._task, "in render()"):
+            return self._env.render(self._original(state))
+
+    def ask(self, function: BotFunction, state: Any, seen: Observation) -> np.ndarray | None:
+        return self._env.ask(function, state, seen)
+
     def against(self, opponent: Player) -> Env[Any]:
         checked = copy.copy(self)
         checked._env = self._env.against(opponent)
         return checked
+
+    def _images(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """As they are kept. Another library's are so already."""
+        images, shapes = {}, {name: np.shape(each) for name, each in given.items()}
+        for image in self.layout.images:
+            whole, kept = ((self.size.agents, *each) for each in (image.shape, image.kept_shape))
+            if shapes.pop(image.name, None) != (kept if self.adaptation.library else whole):
+                raise InputError(
+                    f"In {self._task}, images needs {image.name} of shape {list(whole)}."
+                )
+            pixels = jnp.asarray(given[image.name])
+            if image.dtype == "uint8" and jnp.issubdtype(pixels.dtype, jnp.floating):
+                raise InputError(f"In {self._task}, the image {image} is given as floats.")
+            images[image.name] = pixels if self.adaptation.library else image.kept(pixels)
+        if shapes:
+            raise InputError(f"In {self._task}, the layout's images do not list {min(shapes)}.")
+        return images
 
     def _plain(self, state: Any) -> Any:
         def plain(leaf: Any, dtype: Any) -> Array:
@@ -116,7 +146,7 @@ class CheckedEnv(Env[Any]):
                 f"{self._task} gives a {type(given).__name__} in place of a ma2rl.{kind.__name__}."
             )
         arrays: dict[str, Any] = {}
-        for name in fields.names or ():
+        for name in (name for name in fields.names or () if name != "images"):
             arrays[name] = jnp.asarray(getattr(given, name), fields[name].base)
             if arrays[name].shape != fields[name].shape:
                 raise InputError(

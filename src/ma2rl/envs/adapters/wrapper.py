@@ -1,5 +1,6 @@
 """Wrapping an environment, and finding what others have wrapped."""
 
+import importlib.metadata
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,15 @@ def layers(env: Any) -> Iterator[Any]:
                 if id(part) not in found and _is_env(part):
                     found.add(id(part))
                     waiting.append(part)
+
+
+def package_versions(env: Any) -> tuple[tuple[str, str], ...]:
+    """Of the installed packages whose classes an environment is made of, other than ours."""
+    modules = {type(layer).__module__.partition(".")[0] for layer in layers(env)} - {"ma2rl"}
+    found = (
+        each for name in sorted(modules) for each in importlib.metadata.distributions(name=name)
+    )
+    return tuple({each.name: each.version for each in found}.items())
 
 
 def _is_env(value: Any) -> bool:

@@ -1,28 +1,32 @@
 """Holding a user's environment to the contract, and saying plainly how it failed."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ma2rl.core.errors import InputError
+from ma2rl.core.bots import BotFunction
+from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.spaces import Space, can_act
 from ma2rl.core.types import Observation, Outcome
-from ma2rl.core.user_code import blaming
-from ma2rl.envs.host import Breach, HostEnv, Simulator
+from ma2rl.core.user_code import blame, blaming
+from ma2rl.envs.asking import ask_with_rows, blamed
+from ma2rl.envs.host import Breach, Heartbeat, HostEnv, Simulator
 from ma2rl.envs.workers.global_random import OwnGlobalRandom
 
 FINITE_REWARD = "give each agent that acted a finite number as its reward."
-
-Heartbeat = Callable[[], None]
-"""Called whenever a simulator has answered, to show that it has not stalled."""
 
 
 def describe_breach(breach: Breach, step: int) -> str:
     where = f"step {step}" if step else "step 0 (reset)"
     who = f", {breach.agent}" if breach.agent else ""
     return f"At {where}{who}: {breach.problem}\n  Fix: {breach.fix}"
+
+
+def broken(task: str, breach: Breach, step: int) -> InputError:
+    return InputError(f"{task} breaks the environment contract. {describe_breach(breach, step)}")
 
 
 class CheckedSimulator:
@@ -37,8 +41,8 @@ class CheckedSimulator:
         heartbeat: Heartbeat,
         on_breach: Callable[[Breach, int], None] | None = None,
     ) -> None:
-        self._env, self._heartbeat, self._on_breach = env, heartbeat, on_breach
-        self.space, self.steps, self._random = env.layout.action_space, 0, OwnGlobalRandom()
+        self._env, self._heartbeat, self.on_breach = env, heartbeat, on_breach
+        self.layout, self.steps, self._random = env.layout, 0, OwnGlobalRandom()
         with blaming(env.task, "as it started"):
             self._simulator: Simulator = env.start()
         heartbeat()
@@ -60,11 +64,27 @@ class CheckedSimulator:
     def step_unchecked(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
         """The caller must `inspect` the answer, unless it is `passes_quick_check`."""
         self.steps += 1
-        with blaming(self._env.task, f"in step {self.steps} of an episode"), self._random:
-            answer = self._simulator.step(actions)
+        try:  # `blaming` would add a tenth to a light simulator's step.
+            with self._random:
+                answer = self._simulator.step(actions)
+        except (InputError, TrainingError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise blame(self._env.task, f"in step {self.steps} of an episode", error) from error
         self._heartbeat()
-        self._report(self._simulator.take_breaches())
+        if breaches := self._simulator.take_breaches():
+            self._report(breaches)
         return answer
+
+    def scripted(self, seen: Observation) -> np.ndarray:
+        """What the task's script does on the latest observation."""
+        with self._random:
+            codes = self._simulator.ask(self._script)
+            return ask_with_rows(self._script, self.layout, seen) if codes is None else codes
+
+    def render(self) -> Any:
+        with blaming(self._env.task, "in render()"):
+            return self._simulator.render()
 
     def face(self, weights: Sequence[np.ndarray]) -> None:
         self._simulator.face(weights)
@@ -78,22 +98,25 @@ class CheckedSimulator:
             self._simulator.close()
 
     def inspect(self, observation: Observation, outcome: Outcome | None) -> None:
-        self._report(bad_values(self._simulator, self.space, observation, outcome))
+        name, space = self._simulator.agent_name, self.layout.action_space
+        self._report(bad_values(name, space, observation, outcome))
+
+    @functools.cached_property
+    def _script(self) -> BotFunction:
+        assert self._env.script is not None
+        return blamed(self._env.script)
 
     def _report(self, breaches: Iterable[Breach]) -> None:
         for breach in breaches:
-            if self._on_breach is None:
-                raise InputError(
-                    f"{self._env.task} breaks the environment contract. "
-                    + describe_breach(breach, self.steps)
-                )
-            self._on_breach(breach, self.steps)
+            if self.on_breach is None:
+                raise broken(self._env.task, breach, self.steps)
+            self.on_breach(breach, self.steps)
 
 
 def bad_values(
-    simulator: Simulator, space: Space | None, seen: Any, outcome: Outcome | None
+    name: Callable[[int], str], space: Space | None, seen: Any, outcome: Outcome | None
 ) -> Iterator[Breach]:
-    name = simulator.agent_name
+    """`name` gives an agent's, from its slot."""
     if outcome is not None and not np.isfinite(reward := outcome.reward.sum()):
         yield Breach(None, f"the reward is {_spelt(reward)}.", FINITE_REWARD)
     if not np.isfinite(seen.entities).all():
@@ -108,6 +131,10 @@ def bad_values(
     elif seen.state is not None and not np.isfinite(seen.state).all():
         broken = seen.state[~np.isfinite(seen.state)]
         yield Breach(None, f"the global state holds {_spelt(broken[0])}.", "keep it finite.")
+    for image, pixels in _float_images(seen).items():
+        for agent, *place in np.argwhere(~np.isfinite(pixels))[:1]:
+            problem = f"the image {image} holds {_spelt(pixels[agent, *place])}."
+            yield Breach(name(agent), problem, "keep every pixel finite.")
     if outcome is not None and (outcome.terminated or outcome.truncated):
         return
     flags = (seen.alive, seen.visible[:, 0], can_act(space, seen.action_mask))
@@ -122,10 +149,15 @@ def bad_values(
 
 def passes_quick_check(space: Space | None, seen: Observation, outcome: Outcome) -> bool:
     """True only if `CheckedSimulator.inspect` would find nothing in any of many copies' answers."""
-    numbers = (outcome.reward, seen.entities, 0 if seen.state is None else seen.state)
+    state = 0 if seen.state is None else seen.state
+    numbers = (outcome.reward, seen.entities, state, *_float_images(seen).values())
     able = seen.visible[..., 0] & can_act(space, seen.action_mask)
     acting = seen.alive & ~outcome.done[:, None]
     return all(np.isfinite(each).all() for each in numbers) and not (acting & ~able).any()
+
+
+def _float_images(seen: Observation) -> dict[str, Any]:
+    return {name: each for name, each in seen.images.items() if each.dtype != np.uint8}
 
 
 def _spelt(value: Any) -> str:

@@ -32,13 +32,16 @@ def facts(env: HostEnv, found: Survey) -> Iterator[tuple[str, str]]:
     else:
         yield "rows", f"{size.rows:,} for each agent, of {len(layout.features):,} features"
         yield "features", ", ".join(layout.features)
+    for image in layout.images:
+        shrunk = f", shrunk by {image.shrinkage} each way" * (image.shrinkage > 1)
+        yield "image", f"{image}{shrunk}"
     targeted = [f"{size.targets:,} that act on target rows"] if layout.targeted else []
     own = ", ".join([*layout.own_actions, *targeted]) or str(layout.action_space)
     yield "actions", "; ".join(made.actions) if layout.flat or len(made.actions) > 1 else own
     if made.library and size.agents > 1:
         yield "reward", f"the {made.reward} of the agents' rewards, unless --reward says otherwise"
     if layout.flat:
-        yield "transfer", "no: a policy plays only these agents, with observations of this shape"
+        yield "transfer", "yes: a policy plays any number of agents whose spaces are these"
     else:
         yield "transfer", "yes: a policy plays this family with any number of agents and rows"
     if found.steps and not layout.flat:
@@ -53,10 +56,11 @@ def facts(env: HostEnv, found: Survey) -> Iterator[tuple[str, str]]:
 def _flat_facts(env: HostEnv) -> Iterator[tuple[str, str]]:
     made, state = env.adaptation, env.layout.state_size
     shapes = " or ".join(" x ".join(f"{length:,}" for length in each) for each in made.observed)
-    identity = ", and which agent it is" if env.size.agents > 1 else ""
-    yield "observes", f"a flat view of {shapes} numbers{identity}"
-    source = "the environment's global state" if made.has_state else "the whole team's observations"
-    yield "critic", f"also reads {source}: {state:,} numbers" if state else "reads the same"
+    seen = f"a flat view of {shapes} numbers" if shapes else "images alone"
+    yield "observes", seen + ", and which agent it is" * (env.size.agents > 1)
+    more = ["the whole team's observations"] * (env.size.agents > 1)
+    more += [f"the environment's global state: {state:,} numbers"] * bool(state)
+    yield "critic", f"also reads {' and '.join(more)}" if more else "reads the same"
 
 
 def warnings(env: HostEnv, found: Survey) -> Iterator[str]:
@@ -66,8 +70,11 @@ def warnings(env: HostEnv, found: Survey) -> Iterator[str]:
 
 
 def advice(env: HostEnv, found: Survey) -> Iterator[str]:
-    if env.adaptation.observed:
-        yield f"it trains as it is. For a policy that carries over to other sizes, {_to_rows(env)}"
+    if env.adaptation.observed and not env.layout.images:
+        yield (
+            "it trains as it is. If an observation grows with the team, a policy needs entity rows "
+            f"to carry over to other sizes. For those, {_to_rows(env)}"
+        )
     if found.hidden_rows and not found.hidden_rows_with_values:
         yield (
             "every hidden row is zeros. Training works, but the critic cannot see those entities "
@@ -83,11 +90,11 @@ def advice(env: HostEnv, found: Survey) -> Iterator[str]:
             "two episodes with one seed differ, so runs and scores will not repeat. "
             "Draw all randomness from the seed that reset receives."
         )
-    if not found.copies_agree:
+    if env.exclusive:
         yield (
-            "a second copy in the same process does not play one seed's episode as the first did, "
-            "so scores will depend on --workers. Keep all state and random generators in the "
-            "environment object, and seed them in reset."
+            "a second copy in the same process fails, or does not play one seed's episode as the "
+            "first did. So each copy gets a process of its own. To run more copies, keep all state "
+            "and random generators in the environment object, and seed them in reset."
         )
     if found.row_order.changes():
         yield (
@@ -108,7 +115,7 @@ def _to_rows(env: HostEnv) -> str:
         return f"use this game's built-in form with entity rows, such as {WITH_ROWS[game]}."
     if made.library in ("JaxMARL", "Jumanji"):
         return "write a ma2rl.Env whose observe gives a row for each entity in this game's state."
-    if len(made.observed) > 1:
+    if len(made.observed) > 1 or env.batching:
         return 'give each agent {"entities": [rows, features], "visible": [rows]} in a wrapper.'
     (shape,) = made.observed
     if len(shape) == 2:

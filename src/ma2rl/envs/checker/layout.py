@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from ma2rl.core.errors import InputError, unknown
+from ma2rl.core.images import Image
 from ma2rl.core.types import Geometry, Layout
 
 
@@ -50,6 +51,12 @@ def checked_layout(task: str, layout: Layout) -> Layout:
             None if distance is None else columns("geometry.distance", [distance])[0],
         )
         names("geometry", [*geometry.offset, *(position or ()), *filter(None, [distance])])
+    images = layout.images
+    if not (isinstance(images, list | tuple) and all(isinstance(x, Image) for x in images)):
+        raise InputError(f"In {task}, images must list ma2rl.Image objects, not {images!r}.")
+    names("images", [each.name for each in images])
+    for each in images:
+        each.check_size(task)
     return dataclasses.replace(
         layout,
         features=features,
@@ -57,4 +64,5 @@ def checked_layout(task: str, layout: Layout) -> Layout:
         targeted=bool(layout.targeted),
         counted=columns("counted", layout.counted),
         geometry=geometry,
+        images=tuple(images),
     )

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
-import hashlib
-import itertools
+import math
+import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from ma2rl.core.errors import InputError, TrainingError
-from ma2rl.core.spaces import random_code
 from ma2rl.core.types import Outcome
-from ma2rl.envs.checker.contract import CheckedSimulator, Heartbeat, describe_breach
+from ma2rl.envs.checker.contract import CheckedSimulator, describe_breach
 from ma2rl.envs.checker.opposition import Ending, Rewards, Verdict, rivals
+from ma2rl.envs.checker.random_play import play_randomly
+from ma2rl.envs.checker.repeats import repeats
 from ma2rl.envs.checker.row_order import RowOrder
-from ma2rl.envs.host import Breach, HostEnv
-from ma2rl.envs.workers.simulators import SEED_LIMIT
+from ma2rl.envs.host import SEED_LIMIT, Breach, Heartbeat, HostEnv
 
 EPISODE_STEPS = 10_000
-REPEATED_STEPS = 50
+REPORT_SECONDS = 3.0
 # Opposed rewards may be rare under random play, so they are looked for over this many steps.
 REWARD_STEPS = 3_000
 # And agents that never win together, over at most this many steps and episodes.
@@ -34,6 +35,8 @@ class Survey:
     episodes: int = 0
     unfinished: int = 0
     steps: int = 0
+    seconds: float = 0.0
+    """That those steps took."""
     reward: float = 0.0
     wins: int = 0
     rows: int = 0
@@ -47,7 +50,6 @@ class Survey:
     endings: list[Ending] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
     seed_repeats: bool = True
-    copies_agree: bool = True
     row_order: RowOrder = field(default_factory=RowOrder)
     breaches: dict[str, str] = field(default_factory=dict)
     """The first breach of each rule, described. A rule is known by its fix."""
@@ -58,6 +60,10 @@ class Survey:
     def note(self, breach: Breach, step: int) -> None:
         self.breaches.setdefault(breach.fix, describe_breach(breach, step))
         self.breach_counts[breach.fix] += 1
+
+    def keep_rewards(self, episode: list[Outcome]) -> None:
+        self.rewards.append(rewards := np.stack([outcome.reward for outcome in episode]))
+        self.endings.append(Ending(rewards.sum(0), len(rewards), not episode[-1].terminated))
 
     def count(self, seen: Any) -> None:
         real = seen.present & seen.alive[:, None]
@@ -70,55 +76,25 @@ class Survey:
         self.hidden_targets_allowed += int((targeted & unseen).sum())
 
 
-def play_randomly(
-    simulator: CheckedSimulator, seed: int, steps: int
-) -> Iterator[tuple[Any, Outcome]]:
-    """One episode, or its first `steps`: each observation, and what acting on it led to."""
-    rng, seen = np.random.default_rng(seed), simulator.reset(seed)
-    for _ in range(steps):
-        if simulator.space is None:
-            actions = (rng.random(seen.action_mask.shape) + seen.action_mask).argmax(-1)
-        else:
-            actions = random_code(simulator.space, seen.action_mask, rng.random)
-        following, outcome = simulator.step(actions)
-        yield seen, outcome
-        if outcome.done:
-            return
-        seen = following
-
-
 def survey(
-    env: HostEnv, episodes: int, seed: int, heartbeat: Heartbeat, *, pure: bool = False
+    env: HostEnv, episodes: int, seed: int, heartbeat: Heartbeat, *, search_seconds: float = 0.0
 ) -> Survey:
-    """A `pure` task is made of JAX functions, so its copies cannot differ."""
+    """Rewards that may be opposed are looked at for up to `search_seconds` more."""
     found = Survey()
     seeds = np.random.default_rng(seed).integers(SEED_LIMIT, size=episodes).tolist()
     try:
         with contextlib.closing(CheckedSimulator(env, heartbeat, found.note)) as simulator:
-            for episode_seed in seeds:
-                before = None
-                for seen, outcome in play_randomly(simulator, episode_seed, EPISODE_STEPS):
-                    if before is not None:
-                        found.row_order.watch(before, seen)
-                    before = seen
-                    found.count(seen)
-                    found.steps += 1
-                    found.reward += float(outcome.team_reward(seen.members, env.adaptation.reward))
-                    found.uneven |= outcome.by_agent and bool(outcome.uneven(seen.members))
-                found.episodes += 1
-                found.unfinished += not outcome.done
-                found.wins += bool(outcome.done and outcome.won)
-            if not found.breaches:
-                if len(env.adaptation.agents) > 1 and (found.uneven or not found.reward):
-                    _gather_rewards(found, simulator, seeds[0])
-                    if found.wins and found.uneven:
-                        found.verdicts = _verdicts(simulator, seeds[0])
-                alone = _opening(simulator, seeds[0])
-                found.seed_repeats = _opening(simulator, seeds[0]) == alone
-                if found.seed_repeats and not pure:
-                    found.copies_agree = (
-                        _opening_beside(simulator, env, seeds[0], heartbeat) == alone
-                    )
+            _play(found, simulator, env, seeds)
+            if found.breaches:
+                return found
+            if not found.uneven and found.reward:
+                found.rewards, found.endings = [], []
+            elif found.rewards:
+                deadline = time.monotonic() + search_seconds
+                _gather_rewards(found, simulator, seeds[0], deadline)
+                if found.wins and found.uneven:
+                    found.verdicts = _verdicts(simulator, seeds[0], deadline)
+            found.seed_repeats = repeats(simulator, seeds[0])
     except (InputError, TrainingError) as error:
         found.failure = str(error)
     return found
@@ -126,25 +102,50 @@ def survey(
 
 def play_for_verdicts(env: HostEnv, heartbeat: Heartbeat) -> list[Verdict]:
     with contextlib.closing(CheckedSimulator(env, heartbeat)) as simulator:
-        return _verdicts(simulator, 0)
+        return _verdicts(simulator, 0, math.inf)
 
 
-def _gather_rewards(found: Survey, simulator: CheckedSimulator, seed: int) -> None:
-    left = REWARD_STEPS
-    while left > 0:
+def _play(found: Survey, simulator: CheckedSimulator, env: HostEnv, seeds: list[int]) -> None:
+    report_due = time.monotonic() + REPORT_SECONDS
+    for seed in seeds:
+        before, outcomes, began = None, [], time.perf_counter()
+        for seen, outcome in play_randomly(simulator, seed, EPISODE_STEPS):
+            found.seconds += time.perf_counter() - began
+            if before is not None:
+                found.row_order.watch(before, seen)
+            before = seen
+            found.count(seen)
+            found.steps += 1
+            found.reward += float(outcome.team_reward(seen.members, env.adaptation.reward))
+            found.uneven |= outcome.by_agent and bool(outcome.uneven(seen.members))
+            outcomes.append(outcome)
+            if time.monotonic() > report_due:
+                place = f"episode {found.episodes + 1:,} of {len(seeds):,}"
+                print(f"Playing {place}: {found.steps:,} steps so far.", file=sys.stderr)
+                report_due = time.monotonic() + REPORT_SECONDS
+            began = time.perf_counter()
+        found.episodes += 1
+        found.unfinished += not outcome.done
+        found.wins += bool(outcome.done and outcome.won)
+        if len(env.adaptation.agents) > 1 and found.steps - len(outcomes) < REWARD_STEPS:
+            found.keep_rewards(outcomes)
+
+
+def _gather_rewards(found: Survey, simulator: CheckedSimulator, seed: int, deadline: float) -> None:
+    left = REWARD_STEPS - found.steps
+    while left > 0 and time.monotonic() < deadline:
         steps = play_randomly(simulator, (seed + left) % SEED_LIMIT, REWARD_STEPS // 10)
-        outcomes = [outcome for _, outcome in steps]
-        found.rewards.append(rewards := np.stack([outcome.reward for outcome in outcomes]))
-        found.endings.append(Ending(rewards.sum(0), len(rewards), not outcomes[-1].terminated))
-        left -= len(rewards)
+        found.keep_rewards(outcomes := [outcome for _, outcome in _until(deadline, steps)])
+        left -= len(outcomes)
 
 
-def _verdicts(simulator: CheckedSimulator, seed: int) -> list[Verdict]:
-    """Until some are found to be rivals, or all to win together."""
+def _verdicts(simulator: CheckedSimulator, seed: int, deadline: float) -> list[Verdict]:
     verdicts: list[Verdict] = []
     left = VERDICT_STEPS
     while left > 0 and len(verdicts) < VERDICT_EPISODES and not rivals(verdicts):
-        steps = list(play_randomly(simulator, (seed + left) % SEED_LIMIT, left))
+        if time.monotonic() >= deadline:
+            break
+        steps = list(_until(deadline, play_randomly(simulator, (seed + left) % SEED_LIMIT, left)))
         seen, outcome = steps[-1]
         if (winners := simulator.winners()) is None or not outcome.done:
             break
@@ -156,25 +157,8 @@ def _verdicts(simulator: CheckedSimulator, seed: int) -> list[Verdict]:
     return verdicts
 
 
-def _opening(
-    simulator: CheckedSimulator, seed: int, between_steps: Iterator[Any] | None = None
-) -> bytes:
-    """A digest of an episode's first steps."""
-    digest = hashlib.sha256()
-    for seen, outcome in play_randomly(simulator, seed, REPEATED_STEPS):
-        digest.update(seen.entities.tobytes() + seen.visible.tobytes() + outcome.reward.tobytes())
-        if between_steps:
-            next(between_steps)
-    return digest.digest()
-
-
-def _opening_beside(
-    neighbour: CheckedSimulator, env: HostEnv, seed: int, heartbeat: Heartbeat
-) -> bytes | None:
-    """That of a new copy while its neighbour plays too, as in a worker. None if they cannot."""
-    others = (play_randomly(neighbour, (seed + n) % SEED_LIMIT, 2) for n in itertools.count(1))
-    try:
-        with contextlib.closing(CheckedSimulator(env, heartbeat)) as copy:
-            return _opening(copy, seed, itertools.chain.from_iterable(others))
-    except (InputError, TrainingError):
-        return None
+def _until(deadline: float, steps: Iterator[Any]) -> Iterator[Any]:
+    for step in steps:
+        yield step
+        if time.monotonic() >= deadline:
+            return

@@ -9,7 +9,7 @@ import numpy as np
 from ma2rl.core.agent_ids import any_alike
 from ma2rl.envs.base import Trial
 from ma2rl.envs.checker.contract import CheckedSimulator
-from ma2rl.envs.checker.survey import play_randomly
+from ma2rl.envs.checker.random_play import play_randomly
 
 # The first episode is played for this many steps, however long that takes.
 LEAST_STEPS = 500
@@ -44,9 +44,9 @@ def _checksums(simulator: CheckedSimulator) -> Iterator[tuple[str, list[list[flo
 
 
 def _starts(simulator: CheckedSimulator) -> Iterator[Any]:
-    for seed in range(STARTS):
+    for seed in range(0 if simulator.layout.flat else STARTS):  # A flat team always has ids.
         yield (seen := simulator.reset(seed))
-        if len(seen.alive) == 1 or seen.state is not None:  # A flat view says who is who.
+        if len(seen.alive) == 1:
             return
 
 
@@ -74,7 +74,7 @@ def _parts(seen: Any, outcome: Any) -> tuple[Any, ...]:
     flags = seen.visible & real, seen.action_mask & seen.alive[:, None], seen.alive
     return (
         np.where(real[..., None], seen.entities, 0),
-        () if seen.state is None else seen.state,
+        [*np.ravel(() if seen.state is None else seen.state), *map(np.mean, seen.images.values())],
         np.concatenate([each.ravel() for each in flags]),
         outcome.reward,
         [outcome.terminated, outcome.truncated, outcome.won],

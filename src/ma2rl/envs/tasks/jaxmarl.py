@@ -13,6 +13,11 @@ def _make(name: str, /, **options: Any) -> Any:
         jaxmarl = import_extra("jaxmarl", extra="jaxmarl", needed_for="A jaxmarl: task")
     if name not in jaxmarl.registered_envs:
         raise unknown("JaxMARL environment", name, jaxmarl.registered_envs)
+    if name == "overcooked" and isinstance(layout := options.get("layout"), str):
+        layouts = jaxmarl.environments.overcooked.overcooked_layouts
+        if layout not in layouts:
+            raise unknown("Overcooked layout", layout, layouts)
+        options["layout"] = layouts[layout]
     return jaxmarl.make(name, **options)
 
 

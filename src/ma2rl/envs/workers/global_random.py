@@ -47,16 +47,12 @@ class OwnGlobalRandom:
             del self._states[each]
         self._first_reset = False
 
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *error: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
+    def _swap(self, *error: object) -> None:
         for each, state in self._states.items():
             self._states[each] = each.get_state()
             each.set_state(state)
+
+    __enter__ = __exit__ = _swap
 
 
 def _fingerprint(generator: _Generator) -> bytes:

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ import cloudpickle
 from ma2rl.core.errors import InputError, TrainingError
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.user_code import blaming
-from ma2rl.envs.checker.contract import Heartbeat
+from ma2rl.envs.host import Heartbeat
 
 Result = TypeVar("Result")
 
@@ -33,13 +33,15 @@ Result = TypeVar("Result")
 START_SECONDS = 60.0
 CLOSE_SECONDS = 3.0
 TICK_SECONDS = 0.1
+PULSE_SECONDS = 1.0
 
 BOOT = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as m; m.serve(*sys.argv[1:4])"
 # Leads the workers' process group. Its input ends when we do, however that happens, and it then
 # kills the group, with any games in it. A thread in a worker could not, with the GIL stuck.
 GUARDIAN = "read _; sleep 2; kill -KILL 0"
-# Else a simulator that loops over a set of names would play otherwise in every worker.
-REPEATABLE = {"PYTHONHASHSEED": "0"}
+# Without the first, a simulator that loops over a set of names would play otherwise in every
+# worker. Without the second, PyTorch's threads would wait for cores that other workers have.
+DEFAULTS = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
 TRY_IN_PROCESS = "Set in_process to step the simulator in this process."
 
 
@@ -60,7 +62,10 @@ def uses_workers(run: RunSettings) -> bool:
 class Workers:
     """Jobs that run side by side, each in a worker, or else in turn in this process."""
 
-    def __init__(self, task: str, jobs: Sequence[Job], run: RunSettings) -> None:
+    def __init__(
+        self, task: str, jobs: Sequence[Job], run: RunSettings, files: Sequence[int] = ()
+    ) -> None:
+        """Each worker inherits the open `files`."""
         self._jobs, self._workers = jobs, list[_Worker]()
         self._guardian: subprocess.Popen[bytes] | None = None
         if not uses_workers(run):
@@ -76,18 +81,24 @@ class Workers:
                 process_group=0,
             )
             for parcel in parcels:
-                self._workers.append(_Worker(parcel, self._guardian.pid, run.stall_seconds))
+                self._workers.append(_Worker(parcel, self._guardian.pid, run.stall_seconds, files))
         except OSError as error:
             self.close()
             raise InputError(f"Cannot start {len(jobs)} workers: {error.strerror}.") from error
 
-    def call(self, task: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each job's answer to its arguments. After an error, only `close` may follow."""
+    def call(
+        self, task: str, arguments: Mapping[int, tuple[Any, ...]], patience: float = math.inf
+    ) -> list[Any]:
+        """Those jobs' answers to their arguments. After an error, only `close` may follow.
+
+        A silence of `patience` seconds is a stall, even if `stall_seconds` allows more.
+        """
         if not self._workers:
-            return [job(lambda: None, *own) for job, own in zip(self._jobs, arguments, strict=True)]
-        for worker, own in zip(self._workers, arguments, strict=True):
+            return [self._jobs[job](lambda: None, *own) for job, own in arguments.items()]
+        asked = [self._workers[job] for job in arguments]
+        for worker, own in zip(asked, arguments.values(), strict=True):
             worker.ask(task, own)
-        waiting = {worker.connection: worker for worker in self._workers}
+        waiting = {worker.connection: worker for worker in asked}
         while waiting:
             began = time.monotonic()
             ready = wait(list(waiting), TICK_SECONDS)
@@ -95,10 +106,10 @@ class Workers:
             waited = min(time.monotonic() - began, TICK_SECONDS)
             for connection, worker in list(waiting.items()):
                 if connection not in ready:
-                    worker.check_stall(task, waited)
+                    worker.check_stall(task, waited, patience)
                 elif worker.listen(task):
                     del waiting[connection]
-        return [worker.answer for worker in self._workers]
+        return [worker.answer for worker in asked]
 
     def close(self) -> None:
         for job in self._jobs:
@@ -124,7 +135,7 @@ class Workers:
 def isolated(task: str, function: Callable[[Heartbeat], Result], run: RunSettings) -> Result:
     """`function(heartbeat)`, in a worker of its own."""
     with contextlib.closing(Workers(task, [_Once(function)], run)) as workers:
-        result: Result = workers.call(task, [()])[0]
+        result: Result = workers.call(task, {0: ()})[0]
         return result
 
 
@@ -142,14 +153,16 @@ class _Once(Job):
 class _Worker:
     """Our end of a worker. It sends an error, its answer in a 1-tuple, or None as a heartbeat."""
 
-    def __init__(self, parcel: bytes, group: int, stall_seconds: float) -> None:
+    def __init__(
+        self, parcel: bytes, group: int, stall_seconds: float, shared: Sequence[int]
+    ) -> None:
         self.answer: Any = None
         self.connection, theirs = Pipe()
         self.last_stack = tempfile.TemporaryFile()  # noqa: SIM115 (`Workers` closes it.)
         self._parcel: bytes | None = parcel
         self._stall_seconds, self._silence = stall_seconds, 0.0
         self._patience = max(stall_seconds, START_SECONDS)
-        self._pulse_seconds = stall_seconds / 20
+        self._pulse_seconds = min(stall_seconds / 20, PULSE_SECONDS)
         files = (theirs.fileno(), self.last_stack.fileno())
         arguments = map(str, (*files, self._pulse_seconds, *sys.path))
         with theirs:
@@ -157,9 +170,9 @@ class _Worker:
                 [sys.executable, "-u", "-c", BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is for results, not for a simulator's chatter.
-                pass_fds=files,
+                pass_fds=(*files, *shared),
                 process_group=group,
-                env=REPEATABLE | os.environ | {"JAX_PLATFORMS": "cpu"},  # The trainer has any GPU.
+                env=DEFAULTS | os.environ | {"JAX_PLATFORMS": "cpu"},  # The trainer has any GPU.
             )
 
     def ask(self, task: str, arguments: tuple[Any, ...]) -> None:
@@ -180,12 +193,12 @@ class _Worker:
             (self.answer,) = message
         return message is not None
 
-    def check_stall(self, task: str, seconds: float) -> None:
+    def check_stall(self, task: str, seconds: float, patience: float) -> None:
         self._silence += seconds
         # A child of its own can hold the connection open after it has died.
         if self.process.poll() is not None and not self.connection.poll():
             raise self._death(task)
-        if self._silence > self._patience + self._pulse_seconds:
+        if self._silence > min(self._patience, patience) + self._pulse_seconds:
             self.process.send_signal(signal.SIGUSR1)  # It writes down where it is, and ends.
             self.wait(CLOSE_SECONDS)
             raise TrainingError(

@@ -1,117 +1,146 @@
-"""Many copies of host simulators, stepped together. Where they run never changes what they do.
+"""Many copies of host simulators, shared among workers. Where they run never changes what they do.
 
-Gymnasium's and SuperSuit's vector environments do not fit. They start workers with
-`multiprocessing`, and expect a fixed team and one flag for each agent where we need one a team.
+Workers write their answers into memory that this process reads. Only actions, seeds and an
+episode's last numbers go through a pipe.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
+from multiprocessing.heap import Arena
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 
 from ma2rl.backend import runtime
+from ma2rl.core.errors import InputError
 from ma2rl.core.settings import RunSettings
-from ma2rl.core.types import Observation, Outcome
-from ma2rl.envs.checker.contract import CheckedSimulator, Heartbeat, passes_quick_check
-from ma2rl.envs.host import HostEnv
-from ma2rl.envs.records import step_dtype, unpacked
+from ma2rl.envs.host import Heartbeat, HostEnv, Reports, VectorSimulator
+from ma2rl.envs.records import step_dtype
 from ma2rl.envs.workers.processes import Job, Workers, uses_workers
+from ma2rl.envs.workers.serial import Serial
 
-# Seeds fit an int32, which is all that some simulators take.
-SEED_LIMIT = 2**31
-NO_EPISODE = -1
+# Of all copies' answers to one step.
+MAX_STEP_BYTES = 2**32
 
 
 class Simulators:
-    """`copies` of each task's simulator, shared evenly among one set of workers."""
+    """`copies` of each task's simulator. Tasks share workers, unless a copy needs its own."""
 
     def __init__(self, envs: Sequence[HostEnv], copies: int, run: RunSettings) -> None:
-        workers = (run.workers or runtime.usable_cores()) if uses_workers(run) else 1
         self.envs, self.copies, self._run = envs, copies, run
-        self._dtypes = [step_dtype(env) for env in envs]
-        self._shares = np.array_split(np.arange(copies), min(workers, copies))
         self._workers: Workers | None = None
-        self._new_opponents: dict[int, Sequence[Any]] = {}
+        in_workers = uses_workers(run)
+        shared = (run.workers or runtime.usable_cores()) if in_workers else 1
+        by_worker: dict[Any, dict[int, slice]] = {}
+        for task, env in enumerate(envs):
+            _check_room(env, copies)
+            alone = env.exclusive and in_workers
+            for place, share in enumerate(_shares(env, copies, copies if alone else shared)):
+                by_worker.setdefault((task, place) if alone else place, {})[task] = share
+        self._shares = list(by_worker.values())
+        self._records = [_Records(step_dtype(env), copies, shared=in_workers) for env in envs]
+
+    def __getitem__(self, task: int) -> VectorSimulator:
+        shares = {worker: own[task] for worker, own in enumerate(self._shares) if task in own}
+        return _InWorkers(self, task, shares, self._records[task].array)
 
     def start(self) -> Workers:
         """Start the workers, unless they run already. It does not wait for them."""
         if self._workers is None:
             tasks = " and ".join(env.task for env in self.envs)
-            self._workers = Workers(tasks, [_Share(self.envs) for _ in self._shares], self._run)
+            jobs = [_Share(self.envs, self._records, own) for own in self._shares]
+            files = [each.arena.fd for each in self._records if each.arena]
+            self._workers = Workers(tasks, jobs, self._run, files)
         return self._workers
-
-    def face(self, task: int, weights: Sequence[Sequence[np.ndarray]]) -> None:
-        """From its next step, each copy's opponent has those leaves. All must have begun."""
-        self._new_opponents[task] = weights
-
-    def advance(
-        self, task: int, actions: np.ndarray, seeds: Int[np.ndarray, " copy"]
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A record of `step_dtype` for each copy, and each number that any reported, or NaN.
-
-        A copy in an episode steps, to `outcome` and `successor`. If it then has no episode, it
-        begins one from its seed, or shuts down on `NO_EPISODE`. `next` is what it must act on.
-        """
-        opponents = self._new_opponents.pop(task, ())
-        orders = [
-            (task, actions[share], seeds[share], opponents[share[0] : share[-1] + 1])
-            for share in self._shares
-        ]
-        records, reports = zip(*self.start().call(self.envs[task].task, orders), strict=True)
-        info: dict[str, np.ndarray] = {}
-        for share, by_copy in zip(self._shares, reports, strict=True):
-            for copy, numbers in by_copy.items():
-                for name, value in numbers.items():
-                    info.setdefault(name, np.full(self.copies, np.nan))[share[copy]] = value
-        return np.frombuffer(b"".join(records), self._dtypes[task]), info
 
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
 
 
-class _Share(Job):
-    """One worker's copies. Each starts with its first episode."""
+class _Records:
+    """An array that, if it is `shared`, is the same memory in the worker that unpickles it."""
 
-    def __init__(self, envs: Sequence[HostEnv]) -> None:
-        self._envs, self._dtypes = envs, [step_dtype(env) for env in envs]
-        self._running: dict[tuple[int, int], CheckedSimulator] = {}
+    def __init__(self, dtype: np.dtype, count: int, shared: bool, file: int = -1) -> None:
+        self.arena: Any = Arena(count * dtype.itemsize, file) if shared else None
+        self.array = (
+            np.frombuffer(self.arena.buffer, dtype) if self.arena else np.zeros(count, dtype)
+        )
 
-    def __call__(self, heartbeat: Heartbeat, *arguments: Any) -> tuple[bytes, dict[int, Any]]:
-        task, actions, seeds, opponents = arguments
-        for copy, weights in enumerate(opponents):
-            self._running[task, copy].face(weights)
-        records = np.zeros(len(seeds), self._dtypes[task])
-        outcomes, successors, following = (records[name] for name in records.dtype.names)
-        running = {c: each for c in range(len(seeds)) if (each := self._running.get((task, c)))}
-        answers = {copy: each.step_unchecked(actions[copy]) for copy, each in running.items()}
-        _store(successors, {copy: seen for copy, (seen, _) in answers.items()})
-        _store(outcomes, {copy: outcome for copy, (_, outcome) in answers.items()})
-        space, outcome = self._envs[task].layout.action_space, unpacked(Outcome, outcomes)
-        if not passes_quick_check(space, unpacked(Observation, successors), outcome):
-            for copy, answer in answers.items():
-                running[copy].inspect(*answer)
+    def __reduce__(self) -> Any:
+        return _Records, (self.array.dtype, len(self.array), True, self.arena.fd)
 
-        following[:] = successors
-        ended, firsts = np.flatnonzero(outcome.done).tolist(), {}
-        for copy in sorted({*ended, *(range(len(seeds)) - running.keys())}):
-            if seeds[copy] != NO_EPISODE:
-                if copy not in running:
-                    self._running[task, copy] = CheckedSimulator(self._envs[task], heartbeat)
-                firsts[copy] = self._running[task, copy].reset(int(seeds[copy]))
-            elif copy in running:
-                self._running.pop((task, copy)).close()
-        _store(following, firsts)
-        return records.tobytes(), {copy: answers[copy][1].info for copy in ended}
+
+class _InWorkers(VectorSimulator):
+    def __init__(
+        self, owner: Simulators, task: int, shares: dict[int, slice], records: np.ndarray
+    ) -> None:
+        self._owner, self._task, self._shares, self.records = owner, task, shares, records
+        self._new_opponents: Sequence[Sequence[np.ndarray]] = ()
+
+    def advance(self, actions: np.ndarray, seeds: np.ndarray, abandon: np.ndarray) -> Reports:
+        opponents, self._new_opponents = self._new_opponents, ()
+        orders = {
+            worker: (self._task, actions[share], seeds[share], abandon[share], opponents[share])
+            for worker, share in self._shares.items()
+        }
+        answers = self._owner.start().call(self._owner.envs[self._task].task, orders)
+        return {copy: numbers for reports in answers for copy, numbers in reports.items()}
+
+    def face(self, weights: Sequence[Sequence[np.ndarray]]) -> None:
+        self._new_opponents = weights
 
     def close(self) -> None:
-        while self._running:
-            self._running.popitem()[1].close()
+        self._owner.close()
 
 
-def _store(records: np.ndarray, values: Mapping[int, Observation | Outcome]) -> None:
-    """By copy. One assignment for each field is far quicker than one for each record."""
-    copies, fields = list(values), list(map(vars, values.values()))
-    for name in (records.dtype.names or ()) if values else ():
-        records[name][copies] = [each[name] for each in fields]
+class _Share(Job):
+    """One worker's copies of each task."""
+
+    def __init__(
+        self, envs: Sequence[HostEnv], records: Sequence[_Records], shares: dict[int, slice]
+    ) -> None:
+        self._envs, self._records, self._shares = envs, records, shares
+        self._started: dict[int, list[tuple[slice, VectorSimulator]]] = {}
+
+    def __call__(self, heartbeat: Heartbeat, *arguments: Any) -> Reports:
+        task, actions, seeds, abandon, opponents = arguments
+        if task not in self._started:
+            self._start(task, heartbeat)
+        reports = {}
+        for part, copies in self._started[task]:
+            if opponents:
+                copies.face(opponents[part])
+            for copy, numbers in copies.advance(actions[part], seeds[part], abandon[part]).items():
+                reports[self._shares[task].start + part.start + copy] = numbers
+        return reports
+
+    def close(self) -> None:
+        while self._started:
+            for _, copies in self._started.popitem()[1]:
+                copies.close()
+
+    def _start(self, task: int, heartbeat: Heartbeat) -> None:
+        env, records = self._envs[task], self._records[task].array[self._shares[task]]
+        batching, self._started[task] = env.batching, []
+        size, start = (batching.copies, batching.start) if batching else (len(records), Serial)
+        for first in range(0, len(records), size):
+            part = slice(first, first + size)
+            self._started[task].append((part, start(env, records[part], heartbeat)))
+
+
+def _shares(env: HostEnv, copies: int, workers: int) -> list[slice]:
+    """As even as can be, without splitting a library's batch."""
+    size = env.batching.copies if env.batching else 1
+    batches = np.arange(math.ceil(copies / size))
+    shares = np.array_split(batches, min(workers, len(batches)))
+    return [slice(int(own[0]) * size, min((int(own[-1]) + 1) * size, copies)) for own in shares]
+
+
+def _check_room(env: HostEnv, copies: int) -> None:
+    copies = max(copies, env.batching.copies if env.batching else 0)
+    if (needed := copies * step_dtype(env).itemsize) > MAX_STEP_BYTES:
+        raise InputError(
+            f"One step of {copies:,} copies of {env.task} takes {needed / 2**30:,.1f} GiB, and the "
+            f"most is {MAX_STEP_BYTES // 2**30} GiB. Use fewer envs, or a smaller batch or team."
+        )

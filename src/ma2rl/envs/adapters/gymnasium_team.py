@@ -1,0 +1,137 @@
+"""An environment of Gymnasium, the old Gym or PyMARL, with a `ParallelEnv`'s interface."""
+
+import contextlib
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ma2rl.core.errors import InputError
+from ma2rl.core.nested_masks import flat_mask
+from ma2rl.core.spaces import as_space, decode, random_code
+from ma2rl.envs.adapters.dialects import Dialect
+from ma2rl.envs.adapters.gymnasium_state import GlobalState, attribute
+from ma2rl.envs.adapters.observation_spaces import kind_of
+from ma2rl.envs.adapters.reader import ByAgent, given_mask, is_mapping, plain
+from ma2rl.envs.adapters.team_actions import Agent
+
+# As sb3-contrib and EPyMARL name them.
+MASK_METHODS = ("action_masks", "get_avail_actions")
+
+
+def team_size(observed: Any, acted: Any) -> int | None:
+    """Tuples or lists of one length are a team's spaces, as in EPyMARL. Others are one agent's."""
+    listed = kind_of(observed) == kind_of(acted) == "Tuple" and len(observed) == len(acted)
+    return len(acted) if listed else None
+
+
+class GymnasiumTeam:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect, self.library, self._task = dialect, dialect.library, dialect.task
+        self._env = env = dialect.env
+        observed, acted = dialect.spaces()
+        self._is_team = (count := team_size(observed, acted)) is not None
+        self._takes_lists = self.library != "Gymnasium" or isinstance(acted, list)
+        self.agents = self.possible_agents = [f"agent_{index}" for index in range(count or 1)]
+        self.observation_space = self.by_agent("observation space", observed).__getitem__
+        self.action_space = self.by_agent("action space", acted).__getitem__
+        name = type(getattr(env, "unwrapped", env)).__name__
+        self.metadata = {**(getattr(env, "metadata", None) or {}), "name": name}
+        self.close, self.render = getattr(env, "close", lambda: None), getattr(env, "render", None)
+        self._masks = next(filter(callable, (attribute(env, name) for name in MASK_METHODS)), None)
+        self.state = GlobalState(env)
+        self._latest: tuple[ByAgent, ByAgent] = {}, {}
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        self.agents = self.possible_agents
+        return self.named(*self.dialect.after_reset(self.dialect.reset(seed, options)))
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        answer = self._env.step(self.joined(actions))
+        observation, reward, terminated, truncated, info = self.dialect.after_step(answer)
+        acted = self.agents
+        if self._is_team and not _is_listed(reward):  # The team's, and so the sum of theirs.
+            reward = [reward / len(acted)] * len(self.possible_agents)
+        told = self.by_agent("reward", reward), self.flags(terminated), self.flags(truncated)
+        if (
+            acted is not self.possible_agents
+        ):  # What a list holds for an agent that has ended is void.
+            told = tuple({agent: each[agent] for agent in acted} for each in told)  # type: ignore[assignment]
+        rewards, terminated, truncated = told
+        if any(terminated.values()) or any(truncated.values()):
+            self.agents = [agent for agent in acted if not (terminated[agent] or truncated[agent])]
+        observations, infos = self.named(observation, info)
+        return observations, rewards, terminated, truncated, infos
+
+    def flags(self, given: Any) -> dict[Agent, bool]:
+        """From a flag for each agent, or one for the team."""
+        agents = self.possible_agents
+        if isinstance(given, (bool, np.bool_)):
+            return dict.fromkeys(agents, bool(given))
+        if _is_listed(given) and len(given) == len(agents):
+            return {agent: bool(np.all(flag)) for agent, flag in zip(agents, given, strict=True)}
+        return dict.fromkeys(agents, bool(np.all(given)))
+
+    def named(self, observation: Any, info: Any) -> tuple[ByAgent, ByAgent]:
+        """Observations and infos by agent."""
+        info = info if is_mapping(info) else {}
+        own = {name: values for name, values in info.items() if self._is_by_agent(values)}
+        infos: dict[Agent, Any] = {agent: {**info} for agent in self.possible_agents}
+        for name, values in own.items():
+            for each, value in zip(infos.values(), values, strict=True):
+                each[name] = value
+        masks = info.get("action_mask")
+        if masks is None and self._masks:
+            masks = self._masks()
+        observations = self.by_agent("observation", observation)
+        if masks is not None:
+            for agent, mask in self.by_agent("action mask", masks).items():
+                infos[agent]["action_mask"] = mask
+        self._latest = observations, infos
+        return self._latest
+
+    def joined(self, actions: ByAgent) -> Any:
+        """As the environment takes them."""
+        if self.agents is not self.possible_agents:
+            actions = self.filled(actions, self.possible_agents)
+        in_order = [actions[agent] for agent in self.possible_agents]
+        if not self._is_team:
+            return in_order[0]
+        return in_order if self._takes_lists else tuple(in_order)
+
+    def filled(self, actions: ByAgent, agents: Sequence[Agent]) -> dict[Agent, Any]:
+        """The environment still needs an action of each agent that has ended."""
+        acting = set(self.agents)
+        return {a: actions[a] if a in acting else self._filler(a) for a in agents}
+
+    def _filler(self, agent: Agent) -> Any:
+        """The first legal option of each choice, and the middle of each range."""
+        space = as_space(self.action_space(agent))
+        legal = flat_mask(space, None)
+        with contextlib.suppress(ValueError):  # Nothing vouches for such an agent's mask.
+            legal = flat_mask(space, given_mask(*(each.get(agent) for each in self._latest)))
+        code = random_code(space, legal[None], lambda shape: np.full(shape, 0.5))
+        return jax.tree.map(lambda part: plain(part[0, ...]), decode(space, code))
+
+    def _is_by_agent(self, values: Any) -> bool:
+        """Whether an entry of an info holds one number for each agent."""
+        if not isinstance(values, list | tuple) and getattr(values, "ndim", 0) != 1:
+            return False
+        return len(values) == len(self.possible_agents) and all(
+            isinstance(each, numbers.Real) or getattr(each, "shape", None) == () for each in values
+        )
+
+    def by_agent(self, what: str, given: Any) -> dict[Agent, Any]:
+        agents, values = self.possible_agents, given if self._is_team else [given]
+        if not _is_listed(values) or len(values) != len(agents):
+            raise InputError(
+                f"{self._task} has Tuple spaces for a team of {len(agents)}, "
+                f"so it needs one {what} for each."
+            )
+        return dict(zip(agents, values, strict=True))
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, (tuple, list, Sequence)) or bool(getattr(value, "ndim", 0))
