@@ -17,7 +17,7 @@ test: .venv/dev.stamp
 	$(BIN)/mypy
 	$(PYTEST) -m "not long"
 
-test-long: .venv/dev.stamp
+test-long: .venv/dev-long.stamp
 	$(PYTEST) -m long
 
 docs: .venv/dev.stamp
@@ -70,4 +70,8 @@ data-line-ups: .venv/dev.stamp
 
 .venv/dev.stamp: .venv/created.stamp pyproject.toml constraints.txt
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/dev-long.stamp: .venv/dev.stamp
+	$(INSTALL) --editable '.[dev-long]'
 	touch $@

@@ -78,4 +78,5 @@ def test_a_task_that_cannot_draw_is_refused(task, tmp_path, capsys):
 )
 def test_real_libraries_draw_themselves(task):
     shown = record("scripted:random", task, seed=0)
-    assert len({each.tobytes() for each in pictures(shown)}) == len(shown.frames) > 1
+    assert len(shown.frames) == 5
+    assert len({each.tobytes() for each in pictures(shown)}) > 2

@@ -12,7 +12,7 @@ from test_interfaces import HERE, QUICK
 import ma2rl
 from ma2rl.core.images import Image, is_image
 from ma2rl.envs import make_env
-from ma2rl.nn.convolution import patches, windows
+from ma2rl.nn.convolution import Convolution
 
 
 class Dot(ParallelEnv):
@@ -104,24 +104,18 @@ def test_a_large_picture_is_averaged_over_squares_in_numpy_and_in_jax(first):
     assert Image("x", (96, 96, 3)).shrinkage == 1
 
 
-@pytest.mark.parametrize(("shape", "strides"), [((4, 7, 2), (1, 1)), ((13, 10, 3), (2, 2))])
-def test_windows_times_weights_are_a_convolution(shape, strides):
-    rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=shape), rng.normal(size=(3, 3, shape[2], 5))
-    ours = windows(jnp.asarray(x)) @ weights.reshape(-1, 5)
-    padded = np.pad(x, [(0, 1), (0, 1), (0, 0)])
+@pytest.mark.parametrize(
+    ("shape", "window", "strides"),
+    [((4, 7, 2), (3, 3), (1, 1)), ((13, 10, 3), (3, 3), (2, 2)), ((35, 18, 2), (3, 2), (3, 2))],
+)
+def test_a_convolution_matches_a_loop_and_leaves_no_pixel_out(shape, window, strides):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    convolution = Convolution(shape[2], window, strides, rng=np.random.default_rng(0))
+    ours, padded = convolution(x), np.pad(x, [(0, 2), (0, 2), (0, 0)])
     for line, column in np.ndindex(ours.shape[:2]):
-        window = padded[line * strides[0] :, column * strides[1] :][:3, :3]
-        np.testing.assert_allclose(ours[line, column], np.tensordot(window, weights, 3), atol=1e-4)
-    assert (ours.shape[0] - 1) * strides[0] + 3 >= shape[0]  # No cell is left out.
-    assert (ours.shape[1] - 1) * strides[1] + 3 >= shape[1]
-
-
-def test_patches_hold_each_pixel_once():
-    x = np.random.default_rng(0).normal(size=(35, 18, 2)).astype(np.float32)
-    cut = patches(jnp.asarray(x))
-    assert cut.shape == (12, 9, 12)
-    np.testing.assert_array_equal(cut[2, 4], x[6:9, 8:10].ravel())
+        part = padded[line * strides[0] :, column * strides[1] :][: window[0], : window[1]]
+        np.testing.assert_allclose(ours[line, column], convolution.layer(part.ravel()), atol=1e-4)
+    assert (jax.grad(lambda x: convolution(x).sum())(x) != 0).all()
 
 
 @pytest.mark.parametrize(("floats", "dtype"), [(False, np.uint8), (True, np.float32)])

@@ -125,7 +125,9 @@ def max_over_devices(values: Any) -> Any:
 
 def gather_over_devices(values: jax.Array) -> jax.Array:
     """Joined along their last axis."""
-    return jax.lax.all_gather(values, ENV_AXIS, axis=-1, tiled=True) if _is_split() else values
+    if not (_is_split() and values.size):
+        return values
+    return jax.lax.all_gather(values, ENV_AXIS, axis=-1, tiled=True)
 
 
 def own_share(values: jax.Array) -> jax.Array:

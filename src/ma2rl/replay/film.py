@@ -160,7 +160,8 @@ def _as_image(picture: Any) -> Image.Image:
     )
     if pixels.dtype.kind == "f" and pixels.max() <= 1:
         pixels = 255 * pixels
-    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8).squeeze()).convert("RGB")
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
     if (factor := SHORTEST_SIDE // max(image.size)) > 1:  # A grid's cells stay sharp.
         return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
