@@ -1,11 +1,13 @@
 """Replays through a task's own `render()`."""
 
 import io
+from dataclasses import replace
 
 import jax.numpy as jnp
 import lamps
 import numpy as np
 import pytest
+from browser import open_page
 from helpers import command
 from PIL import Image, ImageSequence
 from test_interfaces import HERE
@@ -13,6 +15,7 @@ from test_staggering import LENGTH, Clock
 
 import ma2rl
 from ma2rl.replay import film
+from ma2rl.replay.film_files import film_as_page
 from ma2rl.replay.recording import record
 
 
@@ -80,3 +83,18 @@ def test_real_libraries_draw_themselves(task):
     shown = record("scripted:random", task, seed=0)
     assert len(shown.frames) == 5
     assert len({each.tobytes() for each in pictures(shown)}) > 2
+
+
+@pytest.mark.long
+def test_the_page_plays_to_its_end_and_shows_a_name_as_text(tmp_path):
+    name = "lamps:Parallel,render_mode='</script><img src=x onerror=alert(1)>'"
+    shown = replace(record("scripted:random", "lamps:Parallel", seed=4, run=HERE), task=name)
+    (path := tmp_path / "x.html").write_bytes(film_as_page(shown))
+    with open_page(path) as page:
+        assert name in page.inner_text("h1")
+        first = page.get_attribute("#picture", "src")
+        page.click("#play")
+        page.wait_for_function("document.getElementById('play').textContent === 'Play'")
+        assert page.input_value("#scrubber") == str(lamps.STEPS)
+        assert page.get_attribute("#picture", "src") != first
+        assert page.evaluate("document.getElementById('picture').naturalWidth") > 300

@@ -11,9 +11,9 @@ from helpers import command
 from replays import arrows, go_to
 
 from ma2rl.core.settings import RunSettings
+from ma2rl.core.task_names import without_folders
 from ma2rl.core.types import Geometry, Layout, Observation, Size
 from ma2rl.play.trace import Trace
-from ma2rl.replay.captions import without_folders
 from ma2rl.replay.deaths import target_deaths
 from ma2rl.replay.identities import find_agents
 from ma2rl.replay.page import render_page
