@@ -19,7 +19,10 @@ BUILT_IN = {
     **dict.fromkeys(("ma2rl", "ma2rl-no-de", "ma2rl-no-re", "ma2rl-no-mae"), "variants"),
     **{name: name for name in ("dt2gs", "updet", "asn", "mappo", "ma2cl", "maskma")},
     "pqn-vdn": "pqn",
+    **dict.fromkeys(("qmix", "masac"), "off_policy"),
 }
+# Those with a replay buffer, by the kind of action that they need.
+REPLAYS_FOR = {"choice": "qmix", "real": "masac"}
 
 # What this process was given as an object or told where to find, so that its policies load.
 _introduced: dict[str, "Algorithm"] = {}

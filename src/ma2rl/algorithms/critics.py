@@ -28,14 +28,16 @@ class EntityCritic(Network):
     clock: Float[Array, "dial hidden"]
     counted: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, layout: Layout, settings: LayerSettings, rng: Rng) -> None:
+    def __init__(
+        self, layout: Layout, settings: LayerSettings, rng: Rng, *, outputs: int = 1
+    ) -> None:
         width, heads = settings.width, settings.heads
         self.counted = layout.columns(layout.counted)
         self.embed = RowEmbedding(len(layout.features), width, rng=rng)
         self.query = Linear(width, heads * width, rng=rng)
         self.hidden = Linear((1 + heads) * width + len(self.counted) + 1, settings.hidden, rng=rng)
         self.further_rounds = further_rounds(settings, rng)
-        self.value = Linear(settings.hidden, 1, rng=rng)
+        self.value = Linear(settings.hidden, outputs, rng=rng)
         self.clock = parameter(np.zeros((CLOCK_DIALS, settings.hidden)))
 
     def decide(self, view: View, percept: Any, recalled: Any, noise: Any) -> Output:
@@ -70,11 +72,13 @@ class FlatCritic(Network):
     clock: Float[Array, "dial hidden"]
     team: Float[Array, "hidden hidden"]
 
-    def __init__(self, layout: Layout, settings: LayerSettings, rng: Rng) -> None:
+    def __init__(
+        self, layout: Layout, settings: LayerSettings, rng: Rng, *, outputs: int = 1
+    ) -> None:
         hidden = settings.hidden
         self.first = Linear(len(layout.features) + layout.state_size, hidden, rng=rng)
         self.second = Linear(hidden, hidden, rng=rng)
-        self.value = Linear(hidden, 1, rng=rng)
+        self.value = Linear(hidden, outputs, rng=rng)
         self.clock = parameter(np.zeros((CLOCK_DIALS, hidden)))
         self.team = Linear(hidden, hidden, rng=rng).weight
 
@@ -92,6 +96,8 @@ class FlatCritic(Network):
         return Output(self.value(activated(self.second(percept.own) + percept.team @ self.team)))
 
 
-def shared_critic(layout: Layout, settings: LayerSettings, rng: Rng) -> Network:
-    """The critic of every compact algorithm that learns by PPO."""
-    return (FlatCritic if layout.flat else EntityCritic)(layout, settings, rng)
+def shared_critic(
+    layout: Layout, settings: LayerSettings, rng: Rng, *, outputs: int = 1
+) -> Network:
+    """The critic of every compact algorithm that learns by PPO, and QMIX's hypernetwork."""
+    return (FlatCritic if layout.flat else EntityCritic)(layout, settings, rng, outputs=outputs)

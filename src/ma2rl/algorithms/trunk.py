@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ma2rl.algorithms.critics import EntityCritic
 from ma2rl.algorithms.ma2rl import ActionDecoder
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.trees import by_name, leaf_name
@@ -17,7 +18,8 @@ SHARED = (
 
 
 def has_trunk(networks: ActorCritic) -> bool:
-    return isinstance(getattr(networks.actor, "action_decoder", None), ActionDecoder)
+    decoder = getattr(networks.actor, "action_decoder", None)
+    return isinstance(decoder, ActionDecoder) and isinstance(networks.critic, EntityCritic)
 
 
 def with_trunk(networks: ActorCritic, donor: ActorCritic) -> ActorCritic:

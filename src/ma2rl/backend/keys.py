@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     TRAINING = 1
     HOST = 2
     EVALUATION = 3
+    REPLAY = 4
 
 
 def key_data(seed: int, stream: Stream, *path: int, count: int) -> UInt32[np.ndarray, "count 2"]:

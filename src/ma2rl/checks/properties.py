@@ -25,7 +25,7 @@ ROLES = ("actor", "critic")
 
 def shapes_are_right(subject: Subject) -> None:
     check_shapes(subject.name, subject.initial_networks, LAYOUT, SIZE)
-    if not subject.algorithm.objective.any_space:
+    if subject.algorithm.objective.actions == "choice":
         return
     layout = replace(LAYOUT, own_actions=(), targeted=False, action_space=Box(-1, 1, (3,)))
     size = SIZE._replace(targets=0)

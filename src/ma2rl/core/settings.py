@@ -30,7 +30,7 @@ class RunSettings:
     algo: str = setting(
         "ma2rl",
         "ma2rl, ma2rl-no-de, ma2rl-no-re, ma2rl-no-mae, dt2gs, updet, asn, mappo, ma2cl, "
-        "maskma, pqn-vdn, an installed plug-in, or file.py:NAME.",
+        "maskma, pqn-vdn, qmix, masac, an installed plug-in, or file.py:NAME.",
     )
     preset: Literal["default", "paper"] = setting("default", "Our best settings, or the paper's.")
     steps: int = setting(
@@ -73,8 +73,8 @@ class LearnSettings:
     envs: int = setting(64, "Parallel episodes, shared equally by the tasks.", low=1, high=65_536)
     horizon: int = setting(32, "Steps per environment and update.", low=1, high=10_000)
     chunk: int = setting(8, "Steps that gradients flow back through memory.", low=1, high=10_000)
-    epochs: int = setting(3, "Passes over each rollout.", low=1, high=100)
-    minibatches: int = setting(8, "Gradient steps per pass.", low=1, high=4096)
+    epochs: int = setting(3, "Times that each step is learned from.", low=1, high=100)
+    minibatches: int = setting(8, "Gradient steps per epoch.", low=1, high=4096)
     squad: int = setting(
         0, "Most agents of a team that one pass of PPO learns from; 0 for all.", high=1000
     )

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -147,6 +147,13 @@ def blocks(space: Space) -> list[Block]:
         for low, high in zip(*each.bounds(), strict=True)
     ]
     return [Block(len(list(run)), *kind) for kind, run in itertools.groupby(kinds)]
+
+
+def action_kind(space: Space | None) -> Literal["choice", "real", "any"]:
+    """One choice, real numbers alone, or anything else."""
+    if space is None:
+        return "choice"
+    return "any" if option_count(space) else "real"
 
 
 def code_length(space: Space) -> int:

@@ -132,6 +132,8 @@ class View(eqx.Module):
     """If columns have been rescaled: the offsets' gain over the positions'."""
     state: Float[Array, "*batch state"] | None = None
     """For a critic alone: a flat task's global state."""
+    action: Float[Array, "*batch code"] | None = None
+    """For a critic of actions alone: the agent's."""
     next_sighting: NextSighting | None = None
     """In the truth that further losses get."""
     belief: Float[Array, "*batch row column"] | None = None

@@ -37,6 +37,10 @@ class ValueNormaliser(eqx.Module):
     weight: ByTask
     """Zero until a first update. The critic's outputs mean nothing yet, and count for nothing."""
 
+    @staticmethod
+    def initial(tasks: int) -> "ValueNormaliser":
+        return ValueNormaliser(*[parameter(np.zeros(tasks))] * 3)
+
     def normalise(self, values: ByStep) -> ByStep:
         return _divided(values - self.mean[:, None], jnp.sqrt(self.variance))
 
@@ -65,7 +69,7 @@ class AdvantageState(eqx.Module):
     def initial(group: Group, blank_memory: Callable[[int], Memory], envs: int) -> "AdvantageState":
         zeros, (agents, rows, _) = parameter(np.zeros(len(group.tasks))), group.size
         memory = host_zeros(jax.eval_shape(lambda: blank_memory(rows)), envs, len(zeros), agents)
-        return AdvantageState(ValueNormaliser(zeros, zeros, zeros), zeros, ByEnv(memory))
+        return AdvantageState(ValueNormaliser.initial(len(zeros)), zeros, ByEnv(memory))
 
 
 def compute_advantages(
@@ -83,9 +87,30 @@ def compute_advantages(
 def _of_group(
     config: UpdateConfig, value: ValueFunction, state: AdvantageState, experience: Experience
 ) -> tuple[AdvantageState, Batch]:
-    settings, batch, normaliser = config.settings, experience.batch, state.normaliser
-    memories, outputs, successor_outputs = evaluate(value, state.memory.value, experience)
+    memories, outputs, following = evaluate(value, state.memory.value, experience)
+    normaliser, returns, advantages = lambda_returns(
+        config, state.normaliser, experience, outputs, following
+    )
+    advantages, deviation = standardised_advantages(advantages, experience, state.deviation)
+    batch = replace(
+        experience.batch,
+        critic_memory=take(memories, slice(None, -1, config.settings.chunk)),
+        advantage=advantages,
+        value=outputs,
+        value_target=normaliser.normalise(returns),
+    )
+    return AdvantageState(normaliser, deviation, ByEnv(take(memories, -1))), batch
 
+
+def lambda_returns(
+    config: UpdateConfig,
+    normaliser: ValueNormaliser,
+    experience: Experience,
+    outputs: ByStep,
+    successor_outputs: ByStep,
+) -> tuple[ValueNormaliser, ByStep, ByStep]:
+    """From normalised values: the next normaliser, and the raw returns and advantages."""
+    settings = config.settings
     # With no scale yet, values are the stated `initial_value`, or else play no part.
     fresh, stated = normaliser.weight == 0, settings.initial_value != 0
     initial = settings.initial_value - experience.reward_offset
@@ -97,22 +122,17 @@ def _of_group(
         experience.outcome, values, successor_values, settings.gamma, gae_lambda[:, None]
     )
     returns = values + advantages
-    normaliser = normaliser.updated(returns, batch.value_weight, settings.value_decay)
-    advantages, deviation = _standardised(advantages, experience, state.deviation)
-    batch = replace(
-        batch,
-        critic_memory=take(memories, slice(None, -1, settings.chunk)),
-        advantage=advantages,
-        value=outputs,
-        value_target=normaliser.normalise(returns),
-    )
-    return AdvantageState(normaliser, deviation, ByEnv(take(memories, -1))), batch
+    normaliser = normaliser.updated(returns, experience.batch.value_weight, settings.value_decay)
+    return normaliser, returns, advantages
 
 
 def evaluate(
-    value: ValueFunction, memory: Memory, experience: Experience
-) -> tuple[Memory, ByStep, ByStep]:
-    """The memory before each step and after the last, each step's value, and its successor's."""
+    value: Callable[..., tuple[Any, Memory]], memory: Memory, experience: Experience, *by_step: Any
+) -> tuple[Memory, Any, Any]:
+    """The memory before each step and after the last, each step's value, and its successor's.
+
+    `value` also gets that step's part of `by_step`.
+    """
     batch, successor = experience.batch, experience.successor
     time, envs, *table = batch.inputs.observation.visible.shape
     rows = math.prod(table) + image_rows(batch.inputs.observation.images, 2)
@@ -120,10 +140,10 @@ def evaluate(
     has_every_successor = len(successor.alive) == time
 
     def step(before: Memory, given: tuple) -> tuple[Memory, tuple]:
-        inputs, done, successor = given
-        output, after = value(inputs, before)
+        inputs, done, further, successor = given
+        output, after = value(inputs, before, *further)
         after = zero_where(~inputs.alive, after)
-        following = None if successor is None else value(successor, after)[0]
+        following = None if successor is None else value(successor, after, *further)[0]
         return zero_where(done, after), (before, output, following)
 
     def extended(steps: Any, more: Any) -> Any:
@@ -131,16 +151,16 @@ def evaluate(
 
     if has_every_successor:
         last, (memories, outputs, following) = jax.lax.scan(
-            step, memory, (batch.inputs, batch.done, successor)
+            step, memory, (batch.inputs, batch.done, by_step, successor)
         )
         return extended(memories, take(last, None)), outputs, following
     # No episode is cut, so a successor that counts is the next step.
-    steps = for_cpu(extended)((batch.inputs, batch.done), (successor, batch.done))
+    steps = for_cpu(extended)((batch.inputs, batch.done, by_step), (successor, batch.done, by_step))
     _, (memories, outputs, _) = jax.lax.scan(step, memory, (*steps, None))
-    return memories, outputs[:-1], outputs[1:]
+    return memories, take(outputs, slice(-1)), take(outputs, slice(1, None))
 
 
-def _standardised(
+def standardised_advantages(
     advantages: ByStep, experience: Experience, earlier: ByTask
 ) -> tuple[ByStep, ByTask]:
     """Task by task, so that every task counts alike. Also gives `AdvantageState.deviation`.

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -141,8 +141,12 @@ class UpdateConfig(eqx.Module):
 class Learner(abc.ABC):
     """A way of learning: a frozen dataclass, whose fields are its settings."""
 
-    any_space: ClassVar[bool] = True
-    """False if an action must be one choice."""
+    actions: ClassVar[Literal["any", "choice", "real"]] = "any"
+    """What an action must be: anything, one choice, or real numbers alone."""
+    squashes: ClassVar[bool] = False
+    """True if a tanh keeps its real actions within their bounds."""
+    replays: ClassVar[bool] = False
+    """True if it learns from a replay buffer's samples, and not from the newest rollout."""
     imitates: ClassVar[bool] = False
     """True if it can learn from offline data."""
     encodes_images: ClassVar[bool] = True

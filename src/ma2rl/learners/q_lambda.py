@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Memory, Network
 from ma2rl.core.trees import take
@@ -23,17 +23,23 @@ from ma2rl.learners.sgd import Loss, initial_optimisers, learning_rates, minibat
 from ma2rl.learners.unroll import step_critic, step_without_noise, unroll, unroll_critic
 
 ByAgent = Float[Array, "*batch agent"]
+Utilities = Float[Array, "*batch agent action"]
 
 
 @dataclass(frozen=True)
-class QLambda(QSettings, Learner):
-    """Q(λ) on the team's summed utilities, which are the actor's scores."""
+class EpsilonGreedy(QSettings, Learner):
+    """A learner whose actor's scores are utilities."""
 
-    any_space = False
+    actions = "choice"
 
     def exploration(self, progress: Any) -> Any:
         left = 1 - progress / self.epsilon_share
         return self.epsilon + (1 - self.epsilon) * left * (left > 0)
+
+
+@dataclass(frozen=True)
+class QLambda(EpsilonGreedy):
+    """Q(λ) on the team's summed utilities, which are the actor's scores."""
 
     def init(self, config: UpdateConfig, networks: ActorCritic, envs: int) -> OnPolicyState:
         def memory(rows: int) -> Memory:
@@ -69,8 +75,7 @@ class QLambda(QSettings, Learner):
         """The team's max Q at one step, with both networks' next memory."""
         acted, actors = step_without_noise(networks.actor, inputs.masked, memory[0])
         bias, critics = step_critic(networks.critic, inputs.unmasked, memory[1])
-        legal = inputs.observation.action_mask
-        best = jnp.where(legal.any(-1), jnp.where(legal, acted.scores, -jnp.inf).max(-1), 0.0)
+        best = best_utility(acted.scores, inputs.observation.action_mask)
         return _mixed(config, best, bias, inputs.alive), (actors, critics)
 
     def loss(
@@ -80,11 +85,18 @@ class QLambda(QSettings, Learner):
         views = batch.inputs.masked
         utilities, recalled = unroll(networks.actor, views, decision.noise, memory, batch.forget)
         bias, critic_recalled = unroll_critic(networks.critic, batch, critic_memory)
-        taken = decision.action[..., None] == jnp.arange(utilities.shape[-1])
-        value = _mixed(config, jnp.where(taken, utilities, 0.0).sum(-1), bias, batch.inputs.alive)
+        value = _mixed(config, taken_utility(utilities, decision.action), bias, batch.inputs.alive)
         loss = batch.mean_over_learners(value_error(value, batch))
         further, terms = auxiliary_loss(config, networks, batch, (recalled, critic_recalled), key)
         return loss + further, {"value_loss": loss} | terms
+
+
+def best_utility(utilities: Utilities, legal: Bool[Array, "*batch agent action"]) -> ByAgent:
+    return jnp.where(legal.any(-1), jnp.where(legal, utilities, -jnp.inf).max(-1), 0.0)
+
+
+def taken_utility(utilities: Utilities, action: Int[Array, "*batch agent"]) -> ByAgent:
+    return jnp.where(action[..., None] == jnp.arange(utilities.shape[-1]), utilities, 0.0).sum(-1)
 
 
 def _mixed(

@@ -7,7 +7,7 @@ from ma2rl.core.fields import setting
 
 @dataclass(frozen=True)
 class PPOSettings:
-    """MAPPO, by which every algorithm but pqn-vdn learns."""
+    """MAPPO, by which every algorithm but pqn-vdn, qmix and masac learns."""
 
     clip: float = setting(0.2, "PPO's clip range.", low=1e-6, high=1)
     clip_value: bool = setting(False, "Clip the critic's change as well.")
@@ -29,7 +29,15 @@ class ContrastSettings(PPOSettings):
 
 @dataclass(frozen=True)
 class QSettings:
-    """Q(lambda), by which pqn-vdn learns."""
+    """For pqn-vdn and qmix."""
 
     epsilon: float = setting(0.05, "Chance of a random action, once it has fallen from 1.", high=1)
     epsilon_share: float = setting(0.1, "Share of the run over which it falls.", low=1e-6, high=1)
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    """For qmix and masac."""
+
+    buffer_steps: int = setting(100_000, "Most steps in the replay buffer.", low=1, high=10**9)
+    buffer_gib: float = setting(2.0, "Most GiB that the replay buffer takes.", low=1e-6, high=4096)

@@ -34,6 +34,21 @@ def step_critic(critic: Network, views: View, memory: Memory) -> tuple[Array, Me
     return over(axes, value)(views, percepts, memory)
 
 
+def critic_scores(
+    critic: Network, views: View, *, selfish: bool = False
+) -> Float[Array, "*batch agent score"]:
+    """Of a critic without memory. If `selfish`, no gradient passes from one agent to another."""
+    axes = views.visible.ndim - 1
+    own = over(axes, lambda view: critic.perceive(view, None))(views)
+    pooled = over(axes - 1, critic.pool)(own, views.visible[..., 0])
+    if selfish:
+        pooled = jax.tree.map(lambda x, y: x + jax.lax.stop_gradient(y - x), own, pooled)
+    scores: Array = over(axes, lambda *given: critic.decide(*given, None, None).scores)(
+        views, pooled
+    )
+    return scores
+
+
 def unroll(
     network: Network,
     views: View,

@@ -19,6 +19,8 @@ from ma2rl.nn.distributions import legal_log_softmax
 LOG_DEVIATIONS, SPREAD_BIAS = (math.log(0.01), math.log(1.5)), 1.5
 # A mean may pass its bound, so that the bound itself can be the usual action, but not run away.
 MAX_BOUNDED_MEAN = 1.5
+# Further out, float32 could not tell a draw from its tanh.
+MAX_UNSQUASHED_MEAN, MAX_SQUASHED = 4.0, 1 - 1e-6
 
 Scores = Float[Array, "*batch score"]
 Legal = Bool[Array, "*batch action"]
@@ -62,10 +64,10 @@ class Normal(Distribution):
     log_deviation: Float[Array, "*batch"]
 
     @staticmethod
-    def of(scores: Float[Array, "*batch 2"], *, bounded: bool) -> "Normal":
+    def of(scores: Float[Array, "*batch 2"], most_mean: float | None) -> "Normal":
         mean, (least, most) = scores[..., 0], LOG_DEVIATIONS
-        if bounded:
-            mean = MAX_BOUNDED_MEAN * jnp.tanh(mean / MAX_BOUNDED_MEAN)
+        if most_mean is not None:
+            mean = most_mean * jnp.tanh(mean / most_mean)
         return Normal(mean, least + (most - least) * jax.nn.sigmoid(scores[..., 1] + SPREAD_BIAS))
 
     def best(self) -> Array:
@@ -83,6 +85,27 @@ class Normal(Distribution):
 
     def entropy(self) -> Float[Array, "*batch"]:
         return self.log_deviation + 0.5 * math.log(2 * math.pi * math.e)
+
+
+class Squashed(Distribution):
+    """The tanh of a normal draw (Haarnoja et al. 2018, appendix C). It needs no clipping, so a
+    critic's gradient always reaches it."""
+
+    normal: Normal
+
+    def best(self) -> Array:
+        return jnp.tanh(self.normal.best())
+
+    def sample(self, gumbel: Float[Array, "*batch 2"]) -> Array:
+        return jnp.tanh(self.normal.sample(gumbel))
+
+    def log_probability(self, action: Array) -> Float[Array, "*batch"]:
+        action = jnp.clip(action, -MAX_SQUASHED, MAX_SQUASHED)
+        above, below = jnp.log1p(action), jnp.log1p(-action)
+        return self.normal.log_probability((above - below) / 2) - above - below
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        raise NotImplementedError("It has no closed form. Estimate it from samples.")
 
 
 class Product(Distribution):
@@ -108,7 +131,9 @@ class Product(Distribution):
         return _joined([part.entropy() for part in self.parts]).sum(-1)
 
 
-def distribution(space: Space | None, scores: Scores, legal: Legal) -> Distribution:
+def distribution(
+    space: Space | None, scores: Scores, legal: Legal, *, squashed: bool = False
+) -> Distribution:
     """Without a space, the scores are the logits of one choice."""
     if space is None:
         return Categorical(legal_log_softmax(scores, legal))
@@ -117,7 +142,7 @@ def distribution(space: Space | None, scores: Scores, legal: Legal) -> Distribut
     parts = (
         Categorical(legal_log_softmax(own, allowed))
         if block.options
-        else Normal.of(own, bounded=block.bounded)
+        else _real(own, bounded=block.bounded, squashed=squashed)
         for (block, allowed), own in zip(masks, _by_block(scores, shapes), strict=True)
     )
     return Product(tuple(parts), shapes)
@@ -133,6 +158,12 @@ def epsilon_greedy(values: Scores, legal: Legal, epsilon: Float[Array, ""]) -> C
     is_best = best[..., None] == jnp.arange(values.shape[-1])
     chances = (1 - epsilon) * is_best + epsilon / jnp.maximum(legal.sum(-1, keepdims=True), 1)
     return Categorical(jnp.where(legal & (chances > 0), jnp.log(chances), MASKED_SCORE))
+
+
+def _real(scores: Float[Array, "*batch 2"], *, bounded: bool, squashed: bool) -> Distribution:
+    if bounded and squashed:
+        return Squashed(Normal.of(scores, MAX_UNSQUASHED_MEAN))
+    return Normal.of(scores, MAX_BOUNDED_MEAN if bounded else None)
 
 
 def _by_block(flat: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:

@@ -69,6 +69,8 @@ class Actor(Player):
     exploration: Float[Array, ""] | None = None
     """The chance of a random action, if the scores are values and not a policy."""
     reads_ids: bool = eqx.field(static=True, default=False)
+    squashed: bool = eqx.field(static=True, default=False)
+    """Whether a tanh keeps real actions within their bounds, in place of a clip."""
 
     def blank_memory(self, size: Size) -> Memory:
         return _for_each(size.agents, self.network.blank_memory(size.rows))
@@ -135,7 +137,7 @@ class Actor(Player):
 
     def distribution(self, scores: Array, legal: Array) -> Distribution:
         if self.exploration is None:
-            return distribution(self.layout.action_space, scores, legal)
+            return distribution(self.layout.action_space, scores, legal, squashed=self.squashed)
         return epsilon_greedy(scores, legal, self.exploration * self.sample)
 
 

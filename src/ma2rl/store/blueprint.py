@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ma2rl.algorithms import BUILT_IN
+from ma2rl.algorithms import BUILT_IN, REPLAYS_FOR
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.stock import as_weights
 from ma2rl.algorithms.vision import WithVision, layout_with_encodings
@@ -20,6 +20,7 @@ from ma2rl.core.columns import flagged_agents, reads_same, with_images_as_column
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
 from ma2rl.core.network import ActorCritic, Network
+from ma2rl.core.spaces import action_kind
 from ma2rl.core.types import Geometry, Layout, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.flat_view import MAX_NUMBERS
@@ -170,11 +171,7 @@ class Blueprint:
                 each.action_space or f"one of {each.own_actions}" for each in (layout, ours)
             )
             raise InputError(f"An action in {task} is {its}, and the policy was made for {mine}.")
-        if layout.action_space and not self.algorithm.objective.any_space:
-            raise InputError(
-                f"{self.algo} cannot play {task}: it needs an action to be one choice from 0 up, "
-                f"and there it is {layout.action_space}. Use an algorithm that learns by PPO."
-            )
+        self._check_actions(task, layout)
         for name in ("features",) * plain + ("own_actions", "targeted"):
             if getattr(layout, name) != getattr(ours, name):
                 raise InputError(
@@ -193,6 +190,17 @@ class Blueprint:
                 f"{self.algo}'s weights depend on the task's size. These are for "
                 f"{self.size.agents} agents and {self.size.rows} rows, and {task} has "
                 f"{size.agents} and {size.rows}. Entity algorithms, such as ma2rl, play any size."
+            )
+
+    def _check_actions(self, task: str, layout: Layout) -> None:
+        needed, kind = self.algorithm.objective.actions, action_kind(layout.action_space)
+        if needed not in ("any", kind):
+            wanted = "one choice from 0 up" if needed == "choice" else "real numbers alone"
+            other = f"{REPLAYS_FOR[kind]}, or " if kind in REPLAYS_FOR else ""
+            raise InputError(
+                f"{self.algo} cannot play {task}: it needs an action to be {wanted}, and there it "
+                f"is {layout.action_space or 'one choice'}. Use {other}an algorithm that learns "
+                "by PPO."
             )
 
 

@@ -84,6 +84,7 @@ class Policy:
             sample,
             exploration,
             self.blueprint.reads_ids,
+            self.blueprint.algorithm.objective.squashes,
         )
 
     def deployed_actor(self, *, sample: bool | None = None) -> Actor:

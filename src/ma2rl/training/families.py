@@ -11,6 +11,7 @@ import numpy as np
 from ma2rl.algorithms.trunk import with_trunk
 from ma2rl.core.trees import take
 from ma2rl.store import Policy
+from ma2rl.store.buffer import ReplayBuffer
 from ma2rl.training.description import history_of
 from ma2rl.training.job import Job
 from ma2rl.training.step import TrainState
@@ -65,6 +66,9 @@ class Trainers:
     def held_out_losses(self, states: States) -> dict[str, np.ndarray | None]:
         by_family = map(Trainer.held_out_losses, self._each, states)
         return {task: losses for each in by_family for task, losses in each.items()}
+
+    def buffers(self, seed_index: int) -> list[ReplayBuffer]:
+        return [buffer for each in self._each for buffer in each.buffers(seed_index)]
 
     def close(self) -> None:
         """Stop any simulators."""

@@ -1,12 +1,12 @@
 """A run folder: `config.toml`, `metrics.jsonl`, `policy.safetensors` and checkpoints.
 
-A save writes the metrics, then the checkpoint, then the policy, each whole or not at all. So
+A save writes any replay buffer, the metrics, the checkpoint and then the policy, each whole or not at all. So
 after any crash the metrics reach the checkpoint, and a run whose policy is final is finished.
 """
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from ma2rl.data.shards import numbered_shards, shard_paths
 from ma2rl.envs import check_distinct
 from ma2rl.envs.adapters.sides import EVERYONE
 from ma2rl.store import POLICY_FILE, Blueprint, Policy, save_policy
+from ma2rl.store.buffer import BUFFER_FOLDER, ReplayBuffer
 from ma2rl.store.checkpoint import (
     CHECKPOINT_FILE,
     CHECKPOINT_FORMAT,
@@ -143,6 +144,15 @@ class RunFolder:
         checkpoint = self.checkpoint()
         assert checkpoint, "Only a run that has saved is restored."
         return CHECKPOINT_FORMAT.read_tree(checkpoint.path, template)
+
+    def restore_buffers(self, buffers: Sequence[ReplayBuffer], position: Position) -> bool:
+        """Whether they are whole."""
+        places = (self.path / BUFFER_FOLDER / str(index) for index in range(len(buffers)))
+        return all([x.restore(at, position.updates) for x, at in zip(buffers, places, strict=True)])
+
+    def save_buffers(self, buffers: Sequence[ReplayBuffer], position: Position) -> None:
+        for index, buffer in enumerate(buffers):
+            buffer.save(self.path / BUFFER_FOLDER / str(index), position.updates)
 
     def metrics_until(self, position: Position) -> Iterator[dict[str, Any]]:
         for line in _lines(self.path) if position.updates else ():

@@ -67,7 +67,12 @@ class FamilyJob:
         if recorded and not blueprint.algorithm.objective.imitates:
             raise InputError(
                 f"{blueprint.algo} cannot learn from recorded play. "
-                "Use an algorithm that learns by PPO."
+                "Use qmix, or an algorithm that learns by PPO."
+            )
+        if not envs and blueprint.algorithm.objective.replays:
+            raise InputError(
+                f"{blueprint.algo} needs --tasks beside --data: from recorded play alone, it would "
+                "overrate actions that it never saw. Without a simulator, ma2rl can imitate."
             )
         return job
 
@@ -100,7 +105,8 @@ class FamilyJob:
     @property
     def steps_per_update(self) -> int:
         learn, tasks = self.settings.learn, len(self.sources)
-        return tasks * learn.envs_per_task(tasks) * learn.horizon
+        counted = len(self.envs) if self.blueprint.algorithm.objective.replays else tasks
+        return counted * learn.envs_per_task(tasks) * learn.horizon
 
     def update_config(self, updates: int = 1) -> UpdateConfig:
         """For a run of so many `updates`."""

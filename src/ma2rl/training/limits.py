@@ -46,6 +46,16 @@ def check_programs_fit(
     _check_fits(placement.devices * bytes_needed(*programs), "about", settings, agents, placement)
 
 
+def check_buffers_fit(buffers: int, programs: Sequence[Any], placement: Placement) -> None:
+    """Replay buffers are in the host's memory, as a CPU's programs are."""
+    rest = 0 if _accelerator_memory() else placement.devices * bytes_needed(*programs)
+    if buffers > (left := _host_memory() - rest):
+        raise InputError(
+            f"The replay buffers would grow to {buffers / GIB:,.1f} GiB, and there are "
+            f"{left / GIB:,.1f} GiB of memory for them. Lower buffer_gib, which is for one seed."
+        )
+
+
 def check_memory_to_play(task: str, actor: Network, size: Size, layout: Layout) -> None:
     """Refuse a team so large that one step of one episode would not fit."""
     if size.agents * size.rows <= ROWS_PER_BATCH:
@@ -80,8 +90,10 @@ def bytes_needed(*programs: Any) -> int:
 
 def available_memory() -> float:
     """Bytes on one accelerator if there are any, else all that this process may have."""
-    if on_accelerator := _accelerator_memory():
-        return on_accelerator
+    return _accelerator_memory() or _host_memory()
+
+
+def _host_memory() -> float:
     of_job = proclimits.get_memory_budget()
     of_machine = proclimits.get_machine_memory_bytes()
     return min(of_machine or math.inf, of_job.limit if of_job else math.inf, _ulimit())

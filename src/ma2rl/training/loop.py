@@ -133,6 +133,9 @@ class SeedGroup:
         if not run.devices:
             notices.note_idle_cores(self._watcher, self._trainer.devices)
         self._trainer.compile(state)
+        for index, folder in enumerate(each.folder for each in self._writers):
+            if not folder.restore_buffers(self._trainer.buffers(index), self._start):
+                notices.warn_of_lost_buffer(self._watcher, folder.path)
         # The scores at step 0 wait for the first update, so that a failed start writes nothing.
         unwritten = [self._updates(state, 0)] if made == 0 and (run.eval_tasks or run.data) else []
 
@@ -269,8 +272,8 @@ class SeedGroup:
             made, self._steps(made), self._seconds(), devices, seeds, self._job.data_fingerprint
         )
         for index, writer in enumerate(self._writers):
-            policy = self._trainer.policy(state, index)
-            writer.save(policy, take(state, index), position, last=made == self._total)
+            policy, buffers = self._trainer.policy(state, index), self._trainer.buffers(index)
+            writer.save(policy, take(state, index), buffers, position, last=made == self._total)
 
     def _check_finite(self, made: int, **trees: Any) -> None:
         if broken := [

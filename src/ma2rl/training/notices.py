@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from ma2rl.envs.checker.survey import play_for_verdicts
 from ma2rl.envs.host import HostEnv
 from ma2rl.envs.workers.processes import isolated
 from ma2rl.store import Policy
+from ma2rl.store.buffer import BUFFER_FOLDER
 from ma2rl.store.checkpoint import CHECKPOINT_FORMAT, Position
 from ma2rl.training.callbacks import Watcher
 from ma2rl.training.families import States, Trainers
@@ -68,6 +70,13 @@ def note_missing_ids(watcher: Watcher, job: Job) -> None:
 def note_kept_policies(watcher: Watcher, states: States) -> None:
     if any(own.breakout and jax.device_get(own.breakout).behind.any() for own in states):
         watcher.note("A breakout has not paid, so the run keeps its policy from before it.")
+
+
+def warn_of_lost_buffer(watcher: Watcher, folder: Path) -> None:
+    watcher.warn(
+        f"Files of {folder / BUFFER_FOLDER} are missing or damaged. The run goes on without those "
+        "steps in its replay buffer."
+    )
 
 
 def note_idle_cores(watcher: Watcher, used: int) -> None:

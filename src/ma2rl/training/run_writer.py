@@ -1,11 +1,12 @@
 """What one seed's run writes while it trains."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ma2rl.core.errors import TrainingError
 from ma2rl.envs import AnyEnv
 from ma2rl.store import Policy
+from ma2rl.store.buffer import ReplayBuffer
 from ma2rl.store.checkpoint import Position
 from ma2rl.training.best import BestPolicy
 from ma2rl.training.callbacks import Update
@@ -33,9 +34,18 @@ class RunWriter:
                 self._events.log(update.steps, update.scalars)
             self._keep_best(update)
 
-    def save(self, policy: Policy, state: States, position: Position, *, last: bool) -> None:
+    def save(
+        self,
+        policy: Policy,
+        state: States,
+        buffers: Sequence[ReplayBuffer],
+        position: Position,
+        *,
+        last: bool,
+    ) -> None:
         """A policy with all its steps finishes a run, so the `last` waits for its mode."""
         with self._writing():
+            self.folder.save_buffers(buffers, position)
             self.folder.save_checkpoint(state, position, policy.blueprint)
             self.folder.save_policy(policy, None if last else position.steps)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ma2rl.algorithms import BUILT_IN, find_algorithm
+from ma2rl.algorithms import BUILT_IN, REPLAYS_FOR, find_algorithm
 from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
 from ma2rl.algorithms.settings import (
     PAPER_PRESET,
@@ -18,7 +18,7 @@ from ma2rl.algorithms.settings import (
 )
 from ma2rl.core.fields import converted, fields_of, instance
 from ma2rl.core.settings import FIELDS, LearnSettings, RunSettings
-from ma2rl.learners.settings import ContrastSettings, PPOSettings, QSettings
+from ma2rl.learners.settings import ContrastSettings, PPOSettings, QSettings, ReplaySettings
 
 if TYPE_CHECKING:
     from ma2rl.algorithms.base import Algorithm
@@ -28,7 +28,8 @@ GROUPS = {
     "learning": LearnSettings,
     "ppo": PPOSettings,
     "ma2cl": ContrastSettings,
-    "q_lambda": QSettings,
+    "q_learning": QSettings,
+    "replay": ReplaySettings,
     **ALGORITHM_GROUPS,
 }
 BUILT_IN_FIELDS = {
@@ -86,6 +87,7 @@ class Settings:
             UNREAD_WITH_TRACKS: built_in and uses_tracks(values),
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
+            ("skills",): run.algo in REPLAYS_FOR.values(),
             ("rounds",): run.algo == "pqn-vdn",
             ("squad",): not instance(self.algorithm.objective, values).subsamples_agents,
             ("warmup_updates",): not run.init_from,

@@ -29,6 +29,7 @@ from ma2rl.learners.breakout import Breakout, Weights, logit_noise
 from ma2rl.learners.groups import by_task, stack_groups
 from ma2rl.learners.normalisation import refitted
 from ma2rl.learners.preprocess import TaskStatistics, preprocess
+from ma2rl.learners.segments import Segments
 from ma2rl.nn import Scaling
 from ma2rl.play.acting import Actor
 from ma2rl.play.base import Behaviour
@@ -146,7 +147,7 @@ def play(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> tu
 def prepare(
     tasks: Tasks, config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]
 ) -> tuple[TrainState, Sequence[Experience], Report]:
-    """What the learner gets, and all of the next state but for its learner and its runners."""
+    """What the learner or its buffer gets, and all of the next state but for its learner and its runners."""
     actor, _, pool = _players(tasks, config, state)
     earned, episodes = _episodes(config, state.earned.value, rollouts)
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
@@ -154,7 +155,10 @@ def prepare(
     progress = _steps(config, state) / config.total_steps
     rollouts = [_shaped(_as_read(tasks, state.scaling, each), progress) for each in rollouts]
     groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
+    experience: Sequence[Any]
     statistics, experience = preprocess(config, state.scaling, state.statistics, groups, bonus)
+    if config.learner.replays:
+        experience = tuple(map(Segments.of, groups, state.statistics))
 
     earned, statistics = _after_abandoning(tasks, config, state, earned, statistics)
 
@@ -172,9 +176,13 @@ def prepare(
 
 
 def update(
-    config: UpdateConfig, state: TrainState, experience: Sequence[Experience]
+    config: UpdateConfig,
+    state: TrainState,
+    experience: Sequence[Experience],
+    round_: Int[Array, ""] | None = None,
 ) -> tuple[Any, Metrics]:
     steps, key = _steps(config, state), _keys(state, UPDATE_KEY)
+    key = key if round_ is None else jax.random.fold_in(key, round_)
     return config.learner.update(config, state.learner, experience, steps, key)
 
 
@@ -190,7 +198,8 @@ def _players(
     """The actor of the next rollout and, in self-play, its opponent and the next pool."""
     exploration = config.learner.exploration(_steps(config, state) / config.total_steps)
     network = state.learner.networks.actor
-    actor = Actor(network, state.scaling, tasks.layout, True, exploration, tasks.reads_ids)
+    fixed = tasks.reads_ids, config.learner.squashes
+    actor = Actor(network, state.scaling, tasks.layout, True, exploration, *fixed)
     if state.pool is None:
         return actor, None, None
     pool, opponent = next_opponent(state.pool, actor, state.updates, _keys(state, OPPONENT_KEY))
@@ -230,7 +239,9 @@ def _after_abandoning(
 ) -> tuple[tuple[Array, ...], tuple[TaskStatistics, ...]]:
     """An abandoned episode is in no score, and its env's next one starts from nothing."""
     masks = [_to_abandon(tasks, task, config, state) for task in range(len(earned))]
-    kept = [jnp.ones_like(earned[0]) if mask is None else ~mask for mask in masks]
+    kept = [
+        jnp.ones_like(x) if mask is None else ~mask for x, mask in zip(earned, masks, strict=True)
+    ]
     later = (
         replace(
             own, elapsed=ByEnv(own.elapsed.value * jnp.stack([kept[x] for x in group.tasks], 1))
@@ -265,7 +276,9 @@ def _episodes(
         return later, ended
 
     later, statistics = zip(*map(of_task, earned, rollouts), strict=True)
-    return later, sum_over_devices(jax.tree.map(lambda *x: jnp.stack(x).sum(1), *statistics))
+    return later, sum_over_devices(
+        jax.tree.map(lambda *x: jnp.stack(list(map(jnp.sum, x))), *statistics)
+    )
 
 
 def _logged(rollout: Rollout) -> Outcome:

@@ -34,8 +34,10 @@ from ma2rl.learners.preprocess import TaskStatistics
 from ma2rl.play.base import Behaviour, Collector
 from ma2rl.play.hosted import HostedCollector
 from ma2rl.store import Policy
+from ma2rl.store.buffer import ReplayBuffer
 from ma2rl.training.job import FamilyJob
-from ma2rl.training.limits import check_programs_fit
+from ma2rl.training.limits import check_buffers_fit, check_programs_fit
+from ma2rl.training.replaying import Replaying, rounds_and_segments
 from ma2rl.training.rollout import initial_runners
 from ma2rl.training.self_play import initial_pool
 from ma2rl.training.step import (
@@ -75,6 +77,11 @@ class Trainer:
         )
         self._placement = Placement(device_count(learn, len(sources), run.devices), len(seeds))
         self.devices = self._placement.devices
+        self._replaying: Replaying | None = None
+        self._copies = [self._tasks.copies] * len(sources)
+        if replays := self._config.learner.replays:
+            self._replay_sizes = rounds_and_segments(learn, self._tasks.copies, self.devices)
+            self._copies[len(job.envs) :] = [self._replay_sizes[1]] * len(job.recorded)
 
         hosted = {task: env for task, env in enumerate(sources) if isinstance(env, HostEnv)}
         self._simulators = Simulators(list(hosted.values()), len(seeds) * self._tasks.copies, run)
@@ -89,14 +96,14 @@ class Trainer:
         self._collectors |= dict(self._recorded.values())
         self.saves_simulators = not hosted
         # A CPU gains nothing from one large program, and takes far longer to compile it.
-        self.block = 1 if self._collectors or runtime.on_cpu() else BLOCK
+        self.block = 1 if self._collectors or replays or runtime.on_cpu() else BLOCK
         self._programs: list[Program] = []
 
     def initial_state(self, policy: Policy, seed: int) -> TrainState:
         """For one seed, without the seed axis. All but the policy starts afresh."""
         config, tasks, actor = self._config, self._tasks, policy.actor(sample=True)
         runners = tuple(
-            self._collectors[task].initial_state(actor, tasks.copies)
+            self._collectors[task].initial_state(actor, self._copies[task])
             if env is None
             else initial_runners(env, actor, tasks.copies)
             for task, env in enumerate(tasks.envs)
@@ -110,8 +117,8 @@ class Trainer:
             config.learner.init(config, policy.networks, tasks.copies),
             policy.scaling,
             ByEnv(runners),
-            ByEnv(tuple(np.zeros(tasks.copies, np.float32) for _ in runners)),
-            tuple(TaskStatistics.initial(group, tasks.copies) for group in config.groups),
+            ByEnv(tuple(np.zeros(each, np.float32) for each in self._copies)),
+            tuple(TaskStatistics.initial(x, self._copies[x.tasks[0]]) for x in config.groups),
             initial_pool(actor) if self_play else None,
             breakout.Breakout.initial(len(runners), weights) if self._job.may_break_out else None,
         )
@@ -141,10 +148,14 @@ class Trainer:
         compiled = [each.compiled for each in self._programs]
         agents = [size.agents for size in self._tasks.sizes]
         check_programs_fit(compiled, self._job.settings, agents, self._placement)
+        if self._replaying:
+            check_buffers_fit(self._replaying.most_bytes, compiled, self._placement)
         self._configs = jax.device_put(self._configs, compiled[-1].input_shardings[0][0])
 
     def advance(self, state: TrainState, count: int) -> tuple[TrainState, list[Result]]:
         """Make `count` updates, which is at most `block`."""
+        if self._replaying and not self.saves_simulators:
+            self._replaying.begin(self._configs, state)
         if self.block == 1:
             state, report, outcomes = train_step(self._stages, self._configs, state)
             return state, [jax.device_get((report, outcomes))]
@@ -161,8 +172,14 @@ class Trainer:
             for name, (task, each) in self._recorded.items()
         }
 
+    def buffers(self, seed_index: int) -> list[ReplayBuffer]:
+        """Once it is compiled."""
+        return self._replaying.kept(seed_index) if self._replaying else []
+
     def close(self) -> None:
         """Stop any simulators."""
+        if self._replaying:
+            self._replaying.close()
         self._simulators.close()
 
     def _compiled_stages(self, state: TrainState) -> Stages:
@@ -188,8 +205,13 @@ class Trainer:
 
         by_step: Any = BY_TIME_AND_ENV
         experience = tuple(Experience(*[by_step] * 3, *[SHARED] * 2) for _ in state.statistics)
+        experience = by_step if (replays := self._config.learner.replays) else experience
         outputs: Any = split_of(replace(state, learner=None)), experience, SHARED
         prepare = self._program(pure.prepare, (*inputs, by_step), outputs, state, tuple(rollouts))
+        if replays:
+            given = self._seeds, self._replay_sizes, state, prepare.shapes[1]
+            self._replaying = Replaying(self._config, *given, self._program)
+            return Stages(plays, prepare, self._replaying)
         outputs = split_of(state.learner), SHARED
         update = self._program(
             pure.update, (*inputs, experience), outputs, state, prepare.shapes[1]
@@ -210,8 +232,8 @@ class Trainer:
         result: Behaviour = jax.device_get(self._behaviours[task](self._configs, state))
         return result
 
-    def _keys(self, *path: int) -> np.ndarray:
-        count = self._tasks.copies
+    def _keys(self, updates: int, task: int) -> np.ndarray:
+        path, count = (updates, task), self._copies[task]
         return np.stack([key_data(seed, Stream.HOST, *path, count=count) for seed in self._seeds])
 
     def _counts(self, count: int) -> np.ndarray:

@@ -1,0 +1,92 @@
+"""A replay buffer: the newest rollouts of one seed and one group of tasks, in memory and on disk.
+
+A save adds files with the rollouts since the last, and deletes those that no checkpoint needs.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ma2rl.core.errors import DamagedFileError
+from ma2rl.store.tensors import TensorFormat
+
+BUFFER_FOLDER = "buffer"
+BUFFER_FORMAT = TensorFormat("replay buffer", version=1, upgrades={})
+MOST_FILE_BYTES = 2**26
+
+
+def bytes_of(shapes: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+class ReplayBuffer:
+    """Rollouts are numbered by their update. Their leaves start with the axes `time env`."""
+
+    def __init__(self, shapes: Any, capacity: int) -> None:
+        """It holds `capacity` rollouts, and takes its memory as it fills."""
+        leaves, self._structure = jax.tree.flatten(shapes)
+        self._arrays = [
+            np.zeros((capacity, each.shape[1], each.shape[0], *each.shape[2:]), each.dtype)
+            for each in leaves
+        ]
+        self._numbers, self._saved = np.full(capacity, -1), 0
+        self._per_file = max(MOST_FILE_BYTES // bytes_of(shapes), 1)
+
+    def __len__(self) -> int:
+        return int((self._numbers >= 0).sum())
+
+    def add(self, number: int, rollout: Any) -> None:
+        slot = number % len(self._numbers)
+        for array, leaf in zip(self._arrays, jax.tree.leaves(rollout), strict=True):
+            array[slot] = leaf.swapaxes(0, 1)
+        self._numbers[slot] = number
+
+    def sample(self, count: int, rng: np.random.Generator) -> Any:
+        """A rollout of `count` envs, each drawn evenly from all that it holds."""
+        slots = rng.choice(np.flatnonzero(self._numbers >= 0), count)
+        envs = rng.integers(self._arrays[0].shape[1], size=count)
+        return self._structure.unflatten([x[slots, envs].swapaxes(0, 1) for x in self._arrays])
+
+    def save(self, folder: Path, updates: int) -> None:
+        """Before the checkpoint of so many updates. The one before that keeps its files too."""
+        folder.mkdir(parents=True, exist_ok=True)
+        capacity = len(self._numbers)
+        for path, numbers in _files(folder):  # Later ones are from a run that was cut short.
+            if not self._saved - capacity < numbers.stop <= self._saved:
+                path.unlink()
+        for start in range(max(self._saved, updates - capacity), updates, self._per_file):
+            stop = min(start + self._per_file, updates)
+            path = folder / f"{start}-{stop}.safetensors"
+            BUFFER_FORMAT.write(path, self._held(np.arange(start, stop) % capacity), {})
+        self._saved = updates
+
+    def restore(self, folder: Path, updates: int) -> bool:
+        """As it was after so many updates. False if a part of that is missing or damaged."""
+        capacity, self._saved = len(self._numbers), updates
+        for path, numbers in _files(folder):
+            if not updates - capacity < numbers.stop <= updates or len(numbers) > capacity:
+                continue
+            slots = np.array(numbers) % capacity
+            try:
+                stored = BUFFER_FORMAT.read_tree(path, self._held(slots))
+            except DamagedFileError:
+                continue
+            for array, leaf in zip(self._arrays, jax.tree.leaves(stored), strict=True):
+                array[slots] = leaf
+            self._numbers[slots] = numbers
+        return bool((self._numbers >= max(updates - capacity, 0)).sum() == min(updates, capacity))
+
+    def _held(self, slots: np.ndarray) -> Any:
+        return self._structure.unflatten([array[slots] for array in self._arrays])
+
+
+def _files(folder: Path) -> Iterator[tuple[Path, range]]:
+    """Oldest first, each with the numbers of its rollouts."""
+    names = (re.fullmatch(r"(\d+)-(\d+)\.safetensors", path.name) for path in folder.glob("*"))
+    for name in sorted(filter(None, names), key=lambda name: int(name[1])):
+        yield folder / name[0], range(int(name[1]), int(name[2]))
