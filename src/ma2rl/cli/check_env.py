@@ -54,7 +54,7 @@ class CheckEnv:
         if not (found.failure or found.breaches):
             one_copy = env is opened and not env.batching
             rate = found.steps / found.seconds if one_copy else batch_rate(opened, run)
-            facts += describe_pace(rate, one_copy=one_copy, run=run)
+            facts += describe_pace(rate, env.layout, one_copy=one_copy, run=run)
         for name, value in facts:
             print(f"{name:<10}{value}")
         for warning in findings.warnings(env, found):

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Generator
+from time import perf_counter
 from typing import Any
 
 import jax
@@ -82,6 +83,8 @@ class Copies:
         self._simulator, self._memory = simulator, host_zeros(memory, *batch)
         self._records = np.zeros(batch, simulator.records.dtype)
         self._abandoned = np.zeros(batch, bool)
+        self.seconds = 0.0
+        """Spent waiting for the simulator."""
 
     def begin(self, seeds: Int[np.ndarray, "*batch"]) -> None:
         self._advance(np.zeros(seeds.shape), seeds)  # No copy is in an episode, so none acts.
@@ -106,7 +109,9 @@ class Copies:
     def _advance(self, actions: np.ndarray, seeds: np.ndarray) -> dict[str, Any]:
         by_copy = actions.reshape(seeds.size, *actions.shape[seeds.ndim :])
         info: dict[str, np.ndarray] = {}
+        began = perf_counter()
         reports = self._simulator.advance(by_copy, seeds.ravel(), self._abandoned.ravel())
+        self.seconds += perf_counter() - began
         for copy, numbers in reports.items():
             for name, value in numbers.items():
                 info.setdefault(name, np.full(seeds.size, np.nan))[copy] = value
@@ -152,7 +157,7 @@ class HostedCollector(Collector):
             self._simulator.face([own for own in by_seed for _ in keys[0]])
         move = self._program.compiled
         actor = jax.device_put(actor, move.input_shardings[0][0])
-        steps = []
+        steps, self._copies.seconds = [], 0.0
         for time in range(last := self._learn.horizon):
             step = self._copies.step(
                 lambda *seen, key=step_keys[time]: move(actor, *seen, key, None, noise),
@@ -164,6 +169,11 @@ class HostedCollector(Collector):
         missing = {n: np.full(keys.shape[:2], np.nan) for each in steps for n in each.outcome.info}
         steps = [step.reporting(missing | step.outcome.info) for step in steps]
         return None, self._joined(steps, lambda *leaves: np.stack(leaves, axis=1))
+
+    @property
+    def seconds(self) -> float:
+        """That its simulators took over the last rollout."""
+        return self._copies.seconds
 
     def _joined(self, steps: list[Rollout], stack: Callable[..., Any]) -> Rollout:
         """With the memories and successors that training keeps."""

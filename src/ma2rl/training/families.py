@@ -67,6 +67,10 @@ class Trainers:
         by_family = map(Trainer.held_out_losses, self._each, states)
         return {task: losses for each in by_family for task, losses in each.items()}
 
+    @property
+    def simulator_seconds(self) -> float:
+        return sum(each.simulator_seconds for each in self._each)
+
     def buffers(self, seed_index: int) -> list[ReplayBuffer]:
         return [buffer for each in self._each for buffer in each.buffers(seed_index)]
 

@@ -1,7 +1,8 @@
 """A run folder: `config.toml`, `metrics.jsonl`, `policy.safetensors` and checkpoints.
 
-A save writes any replay buffer, the metrics, the checkpoint and then the policy, each whole or not at all. So
-after any crash the metrics reach the checkpoint, and a run whose policy is final is finished.
+A save writes any replay buffer, the metrics, the checkpoint and then the policy, each whole or not
+at all. So after any crash the metrics reach the checkpoint, and a run whose policy is final is
+finished.
 """
 
 import json
@@ -148,7 +149,8 @@ class RunFolder:
     def restore_buffers(self, buffers: Sequence[ReplayBuffer], position: Position) -> bool:
         """Whether they are whole."""
         places = (self.path / BUFFER_FOLDER / str(index) for index in range(len(buffers)))
-        return all([x.restore(at, position.updates) for x, at in zip(buffers, places, strict=True)])
+        whole = [x.restore(at, position.updates) for x, at in zip(buffers, places, strict=True)]
+        return all(whole)
 
     def save_buffers(self, buffers: Sequence[ReplayBuffer], position: Position) -> None:
         for index, buffer in enumerate(buffers):

@@ -207,6 +207,9 @@ class SeedGroup:
         began = time.perf_counter()
         state, block = self._trainer.advance(state, count)
         self._update_seconds = (time.perf_counter() - began) / count
+        if made == self._start.updates:
+            simulating = self._trainer.simulator_seconds / len(self._writers)
+            notices.note_slow_simulator(self._watcher, self._job, simulating)
         return state, [self._lines(*each) for each in enumerate(block, made + 1)]
 
     def _lines(self, made: int, results: Sequence[Result]) -> list[Line]:

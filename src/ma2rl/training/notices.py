@@ -21,9 +21,12 @@ from ma2rl.store.checkpoint import CHECKPOINT_FORMAT, Position
 from ma2rl.training.callbacks import Watcher
 from ma2rl.training.families import States, Trainers
 from ma2rl.training.job import FamilyJob, Job
+from ma2rl.training.pace import learner_advice
 
 # Opposed rewards are looked for in this many of a task's first steps.
 OPPOSITION_STEPS = 2**14
+# A shorter wait for a simulator says little about its speed.
+NOTICEABLE_SECONDS = 2.0
 
 
 def note_random_opponents(watcher: Watcher, job: Job) -> None:
@@ -70,6 +73,15 @@ def note_missing_ids(watcher: Watcher, job: Job) -> None:
 def note_kept_policies(watcher: Watcher, states: States) -> None:
     if any(own.breakout and jax.device_get(own.breakout).behind.any() for own in states):
         watcher.note("A breakout has not paid, so the run keeps its policy from before it.")
+
+
+def note_slow_simulator(watcher: Watcher, job: Job, seconds: float) -> None:
+    """Its host simulators took so many `seconds` for one update."""
+    if seconds < NOTICEABLE_SECONDS or job.blueprint.algorithm.objective.replays or job.settings.run.init_from:
+        return
+    rate = job.steps_per_update / seconds
+    if advice := learner_advice(rate, job.blueprint.layout):
+        watcher.note(f"The simulator makes {rate:,.0f} steps a second. {advice}.")
 
 
 def warn_of_lost_buffer(watcher: Watcher, folder: Path) -> None:

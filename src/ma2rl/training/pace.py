@@ -3,13 +3,18 @@
 import contextlib
 import time
 
+from ma2rl.algorithms import REPLAYS_FOR
 from ma2rl.backend import runtime
 from ma2rl.core.players import Random
 from ma2rl.core.settings import LearnSettings, RunSettings
+from ma2rl.core.spaces import action_kind
+from ma2rl.core.types import Layout
 from ma2rl.envs import AnyEnv
 from ma2rl.play.sources import open_source
 
 SECONDS = 1.0
+# In steps a second. Below this, to save steps is worth a replay learner's slower updates.
+SLOW = 500
 
 
 def batch_rate(env: AnyEnv, run: RunSettings) -> float:
@@ -28,17 +33,28 @@ def batch_rate(env: AnyEnv, run: RunSettings) -> float:
     return max(steps, 1) / (time.perf_counter() - began)
 
 
-def describe_pace(rate: float, *, one_copy: bool, run: RunSettings) -> list[tuple[str, str]]:
+def learner_advice(rate: float, layout: Layout) -> str | None:
+    """For a task whose copies make so many steps a second between them."""
+    if rate >= SLOW or (algo := REPLAYS_FOR.get(action_kind(layout.action_space))) is None:
+        return None
+    return f"--algo {algo} suits so slow a simulator: it learns from fewer steps, by replay"
+
+
+def describe_pace(
+    rate: float, layout: Layout, *, one_copy: bool, run: RunSettings
+) -> list[tuple[str, str]]:
     workers = 1 if run.in_process or not one_copy else run.workers or runtime.usable_cores()
     speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
     shared = f" in {workers} workers" * (workers > 1)
     duration = _duration(RunSettings.steps / rate / workers)
+    advice = learner_advice(rate * workers, layout)
     return [
         ("speed", f"{speed} steps a second, " + ("for one copy" if one_copy else "as a batch")),
         (
             "training",
             f"the default {RunSettings.steps:,} steps take {duration}{shared}, plus learning",
         ),
+        *([("learner", advice)] if advice else []),
     ]
 
 

@@ -147,7 +147,7 @@ def play(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> tu
 def prepare(
     tasks: Tasks, config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]
 ) -> tuple[TrainState, Sequence[Experience], Report]:
-    """What the learner or its buffer gets, and all of the next state but for its learner and its runners."""
+    """What the learner or its buffer gets, and the next state without its learner and runners."""
     actor, _, pool = _players(tasks, config, state)
     earned, episodes = _episodes(config, state.earned.value, rollouts)
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])

@@ -172,6 +172,11 @@ class Trainer:
             for name, (task, each) in self._recorded.items()
         }
 
+    @property
+    def simulator_seconds(self) -> float:
+        """That host simulators took in the last update."""
+        return sum(x.seconds for x in self._collectors.values() if isinstance(x, HostedCollector))
+
     def buffers(self, seed_index: int) -> list[ReplayBuffer]:
         """Once it is compiled."""
         return self._replaying.kept(seed_index) if self._replaying else []

@@ -69,6 +69,8 @@ LOOKS: Mapping[str, Look] = {
     "ma2cl": {"color": "#000000", "marker": "<"},
     "maskma": {"color": "#cc79a7", "marker": ">"},
     "pqn-vdn": {"color": "#56b4e9", "marker": "p"},
+    "qmix": {"color": "#e69f00", "marker": "h"},
+    "masac": {"color": "#009e73", "marker": "d"},
 }
 MOST_LINES = len({look["color"] for look in LOOKS.values()})
 SCRATCH: Look = {"color": "#808080", "linestyle": "--"}

@@ -1,0 +1,177 @@
+"""The replay buffer, and whole runs of the learners that have one."""
+
+import shutil
+import threading
+
+import lamps
+import numpy as np
+import pytest
+from helpers import TINY, assert_trees_close, command, metrics, optimised, weights
+from test_interfaces import HERE
+
+import ma2rl
+from ma2rl.envs import make_env
+from ma2rl.store import buffer as stored
+from ma2rl.store.buffer import ReplayBuffer
+from ma2rl.training import pace, replaying
+
+TIME, ENVS, CAPACITY = 3, 2, 5
+TASKS = {"qmix": "spread:2", "masac": "spread:2,continuous=true"}
+
+
+def rollout(number):
+    """Each value tells its rollout, env and step."""
+    values = 100 * number + 10 * np.arange(ENVS) + np.arange(TIME)[:, None]
+    return {"steps": values, "start": values[:1].astype(np.uint16)}
+
+
+def filled(updates, folder=None, saves=()):
+    buffer = ReplayBuffer(rollout(0), CAPACITY)
+    for number in range(updates):
+        buffer.add(number, rollout(number))
+        if number + 1 in saves:
+            buffer.save(folder, number + 1)
+    return buffer
+
+
+def drawn(buffer):
+    return buffer.sample(2000, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("updates", [1, 4, 13])
+def test_whole_segments_are_drawn_evenly_from_the_newest_rollouts(updates):
+    sample, kept = drawn(filled(updates)), range(max(updates - CAPACITY, 0), updates)
+    np.testing.assert_array_equal(sample["steps"], sample["start"] + np.arange(TIME)[:, None])
+    starts, counts = np.unique(sample["start"], return_counts=True)
+    assert starts.tolist() == [100 * number + 10 * env for number in kept for env in range(ENVS)]
+    np.testing.assert_allclose(counts, counts.mean(), rtol=0.25)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_of_the_last_two_saves_restores_exactly(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "MOST_FILE_BYTES", 2 * stored.bytes_of(rollout(0)))
+    saves = np.random.default_rng(seed).integers(1, 8, size=6).cumsum().tolist()
+    filled(saves[-1], tmp_path, saves)
+    for updates in saves[-2:]:
+        assert (buffer := filled(0)).restore(tmp_path, updates)
+        assert_trees_close(drawn(buffer), drawn(filled(updates)))
+    assert len(list(tmp_path.iterdir())) <= 2 * CAPACITY
+
+
+def test_a_save_leaves_earlier_files_alone_and_drops_those_of_a_lost_future(tmp_path):
+    filled(4, tmp_path, saves=(2, 4))
+    before = (tmp_path / "0-2.safetensors").stat()
+    (buffer := filled(0)).restore(tmp_path, 2)
+    buffer.add(2, rollout(7))
+    buffer.save(tmp_path, 3)
+    assert sorted(each.stem for each in tmp_path.iterdir()) == ["0-2", "2-3"]
+    assert (tmp_path / "0-2.safetensors").stat().st_mtime_ns == before.st_mtime_ns
+
+
+@pytest.mark.parametrize("harm", ["cut", "changed", "deleted"])
+def test_a_damaged_file_is_left_out(harm, tmp_path):
+    filled(4, tmp_path, saves=(2, 4))
+    content = (path := tmp_path / "0-2.safetensors").read_bytes()
+    path.write_bytes(content[:-9] + (b"x" * 9 if harm == "changed" else b""))
+    if harm == "deleted":
+        path.unlink()
+    assert not (buffer := filled(0)).restore(tmp_path, 4)
+    assert set(drawn(buffer)["start"][0] // 100) == {2, 3}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("algo", "devices"), [("qmix", 2), ("masac", 1)])
+def test_a_stopped_run_resumes_exactly_once_its_buffer_has_wrapped(algo, devices, tmp_path, capsys):
+    settings = TINY | {"algo": algo, "steps": 32 * 8, "buffer_steps": 96, "devices": devices}
+    settings |= {"epochs": 2, "checkpoint_seconds": 0}
+    ma2rl.train(TASKS[algo], out=tmp_path / "whole", **settings)
+    ma2rl.train(TASKS[algo], out=tmp_path / "cut", callback=lambda x: x.steps == 160, **settings)
+    shutil.copytree(tmp_path / "cut", tmp_path / "lost", ignore=shutil.ignore_patterns("buffer"))
+    ma2rl.train(TASKS[algo], out=tmp_path / "cut", **settings)
+    assert_trees_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"))
+
+    assert command("train", "--out", tmp_path / "lost", "--devices", devices) == 0
+    assert "are missing or damaged" in capsys.readouterr().err
+    assert metrics(tmp_path / "lost")[-1]["value_loss"] != metrics(tmp_path / "cut")[-1]["value_loss"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("masac", "spread:2"), "real numbers alone, and there it is one choice. Use qmix"),
+        (("qmix", "spread:2,continuous=true"), "Use masac"),
+        (("qmix", "spread:2", "--tracks", "false"), "only our compact layers"),
+        (("qmix", "lamps:Parallel", "--buffer-gib", 1e-6), "buffer_gib is 1e-06"),
+    ],
+)
+def test_what_they_cannot_do_is_refused(words, message, tmp_path, capsys):
+    (algo, *rest), out = words, tmp_path / "run"
+    assert command("train", "--algo", algo, "--tasks", *rest, "--out", out, "--in-process") == 2
+    assert message in capsys.readouterr().err
+    assert not (out / "config.toml").exists()
+
+
+@pytest.mark.long
+def test_a_simulator_steps_while_an_update_runs(monkeypatch):
+    learning, stepped, learned = threading.Event(), threading.Event(), replaying.Replaying._learned
+    overlaps = []
+
+    class Watched(lamps.Parallel):
+        def step(self, actions):
+            if learning.is_set():
+                stepped.set()
+            return super().step(actions)
+
+    def waiting(*given):
+        if threading.current_thread() is not threading.main_thread():
+            learning.set()
+            overlaps.append(stepped.wait(60))
+        return learned(*given)
+
+    monkeypatch.setattr(replaying.Replaying, "_learned", waiting)
+    ma2rl.train(Watched, algo="qmix", steps=64, in_process=True, progress=False, **TINY)
+    assert overlaps == [True]
+
+
+@pytest.mark.long
+@optimised()
+def test_qmix_learns_on_a_simulator_and_a_larger_team_plays():
+    policy = ma2rl.train("lamps:Parallel", algo="qmix", steps=3000, in_process=True, progress=False)
+    (score,) = ma2rl.evaluate(policy, "lamps:Parallel,n=3", 8, sample=False, in_process=True)
+    assert score.return_mean == lamps.STEPS
+
+
+@pytest.mark.long
+@optimised()
+def test_recorded_play_teaches_what_random_play_never_finds(tmp_path):
+    task, data = "test_buffer:Lock", tmp_path / "data"
+    ma2rl.record(lamps.name_it, task, data, episodes=200, in_process=True)
+    settings = {"algo": "qmix", "in_process": True, "progress": False, "out": tmp_path / "run"}
+    policy = ma2rl.train(task, data=data, steps=1024, **settings)
+    assert metrics(tmp_path / "run")[-1]["steps"] == 1024  # Only the simulator's count.
+    assert ma2rl.evaluate(policy, task, 8, sample=False, in_process=True)[0].return_mean == 1
+    with pytest.raises(ma2rl.InputError, match="qmix needs --tasks beside --data"):
+        ma2rl.train(data=data, algo="qmix")
+
+
+class Lock(lamps.Parallel):
+    """It pays once, if every lamp of the episode was named."""
+
+    def reset(self, seed=None, options=None):
+        self.flawless = True
+        return super().reset(seed)
+
+    def step(self, actions):
+        seen, paid, *rest = super().step(actions)
+        self.flawless &= all(paid.values())
+        return seen, dict.fromkeys(paid, float(self.flawless and not self.agents)), *rest
+
+
+@pytest.mark.parametrize(
+    ("task", "rate", "algo"),
+    [("spread:2", 100, "qmix"), (TASKS["masac"], 100, "masac"), ("spread:2", 5000, None)],
+)
+def test_a_slow_simulator_is_told_its_learner(task, rate, algo):
+    layout = make_env(task).layout
+    facts = dict(pace.describe_pace(rate, layout, one_copy=True, run=HERE))
+    assert facts.get("learner", "--algo None").split()[1] == str(algo)
