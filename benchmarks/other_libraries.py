@@ -7,8 +7,6 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,42 +56,32 @@ def scores(policy: str, case: Case) -> list[dict[str, Any]]:
     return [{key: score[key] for key in kept} for score in json.loads(given)]
 
 
-def trained(case: Case, seed: int) -> dict[str, Any]:
+def trained(case: Case, seed: int, out: Path) -> dict[str, Any]:
     """`curve` has the steps, seconds and training return of each update in which episodes ended."""
-    with tempfile.TemporaryDirectory() as out:
-        began = time.monotonic()
-        ma2rl(
-            "train",
-            "--tasks",
-            case.task,
-            "--steps",
-            case.steps,
-            "--seed",
-            seed,
-            "--out",
-            out,
-            *case.sides,
-        )
-        seconds = round(time.monotonic() - began, 1)
-        lines = map(json.loads, (Path(out) / "metrics.jsonl").read_text().splitlines())
-        curve = [
-            (line["steps"], round(line["seconds"], 1), round(own["return_mean"], 2))
-            for line in lines
-            for own in line["train"].values()
-            if own["return_mean"] is not None
-        ]
-        return {"seed": seed, "seconds": seconds, "scores": scores(out, case), "curve": curve}
+    budget = "--steps", case.steps, "--seed", seed
+    ma2rl("train", "--tasks", case.task, *budget, "--out", out, *case.sides)
+    lines = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    curve = [
+        (line["steps"], round(line["seconds"], 1), round(own["return_mean"], 2))
+        for line in lines
+        for own in line["train"].values()
+        if own["return_mean"] is not None
+    ]
+    seconds = lines[-1]["seconds"]
+    return {"seed": seed, "seconds": seconds, "scores": scores(str(out), case), "curve": curve}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--out", type=Path, default=Path("runs/other-libraries"))
     arguments = parser.parse_args()
     for name in arguments.cases:
         case = CASES[name]
         for seed in arguments.seeds:
-            print(json.dumps({"case": name} | trained(case, seed)), flush=True)
+            out = arguments.out.resolve() / f"{name}-{seed}"
+            print(json.dumps({"case": name} | trained(case, seed, out)), flush=True)
         for script in () if arguments.seeds else filter(None, ("scripted:random", case.script)):
             line = {"case": name, "policy": script, "scores": scores(script, case)}
             print(json.dumps(line), flush=True)
