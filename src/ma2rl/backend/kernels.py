@@ -26,6 +26,8 @@ Axes = tuple[int, ...]
 THIN = 8
 # Sums of up to this many terms are written out, and longer ones in blocks of this many.
 UNROLLED = 16
+# Little but a batch of images has this many axes.
+IMAGE_AXES = 6
 
 
 def for_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,6 +60,8 @@ def _rewrite(equation: Any) -> Any:
         kernel = functools.partial(_outer_sum, axes=tuple(sorted(settings["axes"])))
     elif name == "concatenate":
         kernel = functools.partial(_join, axis=settings["dimension"])
+    elif name in ("pad", "transpose") and operands[0].ndim >= IMAGE_AXES:
+        kernel = jax.jit(functools.partial(_alone, equation.primitive, settings))
     elif name == "broadcast_in_dim" and len(operands) == 1 and operands[0].ndim > 1:
         kernel = functools.partial(
             _broadcast, shape=settings["shape"], axes=settings["broadcast_dimensions"]
@@ -69,6 +73,11 @@ def _rewrite(equation: Any) -> Any:
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     (call,) = jax.make_jaxpr(kernel)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _alone(primitive: Any, settings: dict[str, Any], *operands: Array) -> Array:
+    """Alone, it copies runs of pixels. Fused, it divides to find each one."""
+    return barrier(primitive.bind(*barrier(operands), **settings))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "axes"))
