@@ -7,7 +7,7 @@ from helpers import TINY, optimised
 
 import ma2rl
 from ma2rl.core.agent_ids import any_alike, id_digits
-from ma2rl.export import onnx as export
+from ma2rl.store.export import onnx as export
 
 pytestmark = pytest.mark.long
 

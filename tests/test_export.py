@@ -19,13 +19,13 @@ from ma2rl.algorithms import BUILT_IN, find_algorithm
 from ma2rl.core.errors import InputError
 from ma2rl.core.types import Geometry, Observation, Size
 from ma2rl.envs.tasks import spread
-from ma2rl.export import onnx as export
 from ma2rl.nn import Scaling
 from ma2rl.store import Blueprint, Policy
+from ma2rl.store.export import onnx as export
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-lowering = pytest.importorskip("ma2rl.export.lowering")
+lowering = pytest.importorskip("ma2rl.store.export.lowering")
 
 ROOT = Path(__file__).parents[1]
 UNTARGETED = spread.LAYOUT

@@ -107,6 +107,5 @@ def test_only_the_gpus_that_a_run_uses_count(monkeypatch, values, used):
     with pytest.raises(InputError, match=f"there are {used}.0 GiB"):
         job.check_memory()
     with pytest.raises(InputError, match=r"there are 1\.0 GiB"):
-        limits.check_memory_to_play(
-            "", job.families["spread"].shapes.actor, make_env("spread:1000").size, 10
-        )
+        env = make_env("spread:1000")
+        limits.check_memory_to_play("", job.families["spread"].shapes.actor, env.size, env.layout)

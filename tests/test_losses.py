@@ -161,7 +161,8 @@ def test_each_chunk_is_used_once_an_epoch_in_a_new_order():
     settings = LearnSettings(envs=5, horizon=12, chunk=4, epochs=2, minibatches=3)
     config = UpdateConfig(settings, SETTINGS, {}, groups=(Group((0,), SIZE),))
     alive = np.ones((12, 5, 1, SIZE.agents), bool)
-    batch = SimpleNamespace(done=alive[..., 0], inputs=SimpleNamespace(alive=alive))
+    inputs = SimpleNamespace(alive=alive, observation=SimpleNamespace(images={}))
+    batch = SimpleNamespace(done=alive[..., 0], inputs=inputs)
     order = np.asarray(minibatches(config, [batch], KEY, epochs=2).chunks)[:, 0]
     first, second = order.reshape(2, 15).tolist()
     assert order.shape == (6, 5)

@@ -20,7 +20,7 @@ from helpers import TINY, assert_trees_close, command, flags, metrics, train, we
 
 import ma2rl
 from ma2rl import algorithms
-from ma2rl.export.lowering import lower
+from ma2rl.store.export.lowering import lower
 
 pytestmark = pytest.mark.long
 

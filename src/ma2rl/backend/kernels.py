@@ -97,7 +97,7 @@ def _outer_sum(x: Array, *, axes: Axes) -> Array:
     """A sum that keeps the last axis. XLA would walk down one column at a time."""
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     first, last = axes[0], axes[-1] + 1
-    if last - first != len(axes):
+    if any(x.shape[axis] > 1 for axis in range(first, last) if axis not in axes):
         return x.sum(axes)
     x = barrier(x).reshape(math.prod(x.shape[:first]), math.prod(x.shape[first:last]), -1)
     if len(x) == 1:  # As for the gradient of a bias

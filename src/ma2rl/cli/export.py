@@ -32,8 +32,8 @@ class Export:
             raise InputError(f"{self.policy} has no network to export. Name a trained policy.")
 
         from ma2rl.backend import runtime
-        from ma2rl.export.onnx import export
         from ma2rl.store import load_policy
+        from ma2rl.store.export.onnx import export
 
         runtime.prepare()
         self.plug_in.find()

@@ -46,7 +46,8 @@ class Convolution(eqx.Module):
             (count - 1) * stride + 1 for count, stride in zip(after, self.strides, strict=True)
         ]
         sides = zip(spans, self.window, x.shape[:2], strict=True)
-        x = jnp.pad(x, [*((0, span + size - 1 - side) for span, size, side in sides), (0, 0)])
+        padding = [(0, span + size - 1 - side, 0) for span, size, side in sides]
+        x = jax.lax.pad(x, 0.0, [*padding, (0, 0, 0)])
         if self.window == self.strides:
             patches = x.reshape(after[0], self.window[0], after[1], -1).swapaxes(1, 2)
             return self.layer(patches.reshape(*after, -1))

@@ -193,7 +193,7 @@ class Policy:
             sample: Whether the model samples, or acts greedily. Without it, as `samples` says.
             family: Which family the model plays, if the policy trained on several.
         """
-        from ma2rl.export.onnx import export  # That module imports this one.
+        from ma2rl.store.export.onnx import export  # That module imports this one.
 
         export(self, path := check_output(path, ".onnx"), sample=sample, family=family)
         return path

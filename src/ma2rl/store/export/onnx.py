@@ -48,7 +48,7 @@ def export(policy: Policy, path: Path, *, sample: bool | None, family: str) -> t
 
 def to_onnx(policy: Policy) -> bytes:
     import_extra("onnx", extra="onnx", needed_for="Export")
-    from ma2rl.export.lowering import lower
+    from ma2rl.store.export.lowering import lower
 
     step, inputs = functools.partial(_step, policy.deployed_actor()), _inputs(policy)
     with blaming(f"The algorithm {policy.blueprint.algo}", "with symbolic sizes", InputError):
