@@ -32,8 +32,8 @@ MAX_FRAMES = 500
 LONGEST_SIDE, SHORTEST_SIDE = 640, 320
 # Of text
 MOST_LINES, MOST_COLUMNS, CELL = 80, 160, (10, 18)
-# Where there is no screen, these draw all the same.
-HEADLESS = {"SDL_VIDEODRIVER": "dummy", "MPLBACKEND": "Agg"}
+# Where there is no screen, these draw all the same. Some take SDL's "dummy" to mean "do not draw".
+HEADLESS = {"SDL_VIDEODRIVER": "offscreen,dummy", "MPLBACKEND": "Agg"}
 
 
 @dataclass

@@ -46,13 +46,14 @@ class Dialect(abc.ABC):
 
 
 def dialect_of(task: str, env: Any) -> Dialect | None:
-    if "gymnasium.Env" in kinds_of(env):
+    acted = getattr(env, "action_space", None)
+    # A method is PettingZoo's way, and some of its environments inherit from both.
+    if "gymnasium.Env" in kinds_of(env) and not callable(acted):
         return Gymnasium(task, env)
     asked = all(callable(getattr(env, name, None)) for name in ("get_env_info", "get_obs"))
     if asked and "gym.Env" not in kinds_of(env):
         return PyMarl(task, env)
     stepped = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
-    acted = getattr(env, "action_space", None)
     declared = acted is not None and not callable(acted) and hasattr(env, "observation_space")
     return OldGym(task, env) if stepped and declared else None
 
@@ -94,7 +95,7 @@ class OldGym(Dialect):
             "step", answer, "observation", "reward", "done", "info"
         )
         cut = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
-        return observation, reward, np.logical_and(done, not cut), np.logical_and(done, cut), info
+        return observation, reward, *((False, done) if cut else (done, False)), info
 
 
 class PyMarl(Dialect):

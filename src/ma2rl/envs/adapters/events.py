@@ -99,6 +99,7 @@ class GymnasiumEvents(Events):
     def __call__(self, method: str, arguments: Any, keywords: Any, answer: Any) -> None:
         dialect = self._team.dialect
         answer = dialect.after_reset(answer) if method == "reset" else dialect.after_step(answer)
+        self._team.count(answer[0])
         was_reset = method == "reset" or (self._was_over and self._resets_a_step_late)
         flags = (each for given in answer[2:4] for each in self._team.flags(given).items())
         ended = self.latest.ended | {agent for agent, flag in flags if flag}

@@ -66,6 +66,8 @@ def compiled(task: str, env: Any, sides: Sides) -> CheckedEnv:
 def hosted(task: str, env: Any, sides: Sides) -> Any:
     """The team's side, as a `ParallelEnv`."""
     parallel = as_parallel(task, env)
+    if isinstance(parallel, GymnasiumTeam) and not sides.is_one and len(parallel.agents) == 1:
+        parallel.reset()  # Its observations may show a team.
     if sides.is_one or not sides.split(task, _roster(task, parallel))[1]:
         return parallel
     return Opposed(task, parallel, sides)

@@ -15,7 +15,15 @@ from ma2rl.core.trees import assembled
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.envs.adapters.entity_reader import EntityReader, gives_rows
 from ma2rl.envs.adapters.flat_reader import FlatReader
-from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent, Reader, Shapes, as_array, is_mapping
+from ma2rl.envs.adapters.reader import (
+    ACTIVE_AGENT,
+    ByAgent,
+    Reader,
+    Shapes,
+    as_array,
+    filler,
+    is_mapping,
+)
 from ma2rl.envs.adapters.rendering import own_picture
 from ma2rl.envs.adapters.running_statistics import check_fixed_observations, check_fixed_rewards
 from ma2rl.envs.adapters.team_actions import Agent, named
@@ -44,6 +52,7 @@ class PettingZoo(Simulator):
         check_fixed_rewards(task, env)
         self._task, self._env, self._shapes = task, env, shapes
         self._acting: list[Agent] = []
+        self._lingering: list[Agent] = []  # They have ended, and are still in env.agents.
         self._verdicts: dict[Agent, bool] = {}
         self.reports_wins = False
 
@@ -52,7 +61,7 @@ class PettingZoo(Simulator):
         if not hasattr(self, "reader"):  # Some environments have no agents until a reset.
             self.reader = open_reader(self._task, self._env, observations, self._shapes)
         self.reader.begin_episode()
-        self._verdicts = {}
+        self._verdicts, self._lingering = {}, []
         self._acting = self.reader.assign_slots(self._env.agents)
         self._heard = observations, infos
         self._latest = self.reader.read(self._acting, observations, infos)
@@ -60,19 +69,22 @@ class PettingZoo(Simulator):
 
     def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
         reader, acted = self.reader, self._acting
-        answer = self._env.step(reader.actions(acted, actions))
+        played = reader.actions(acted, actions)
+        for agent in self._lingering:  # The usual loop gives every listed agent an action.
+            played[agent] = filler(reader.team_actions.own_space(agent), agent, *self._heard)
+        answer = self._env.step(played)
         observations, rewards, terminations, truncations, infos = checked_step(self._task, answer)
         ended = {agent for agent in acted if terminations.get(agent) or truncations.get(agent)}
         listed, self._heard = self._env.agents, (observations, infos)
-        if ended or listed != acted:
+        if ended or self._lingering or listed != acted:
+            # One that lingers is back in play once its flags say so.
+            ended |= {a for a in self._lingering if terminations.get(a, True) or truncations.get(a)}
+            self._lingering = [agent for agent in listed if agent in ended]
             self._acting = reader.assign_slots([agent for agent in listed if agent not in ended])
         reward = self._rewards(acted, rewards)
         self._hear_verdicts(infos)
 
         if self._acting:
-            for agent in ended and ended.intersection(listed):
-                fix = "remove an agent from env.agents in the step that ends it."
-                reader.note(agent, "it has ended, and is still in env.agents.", fix)
             self._latest = reader.read(self._acting, observations, infos)
             return self._latest, _outcome(reward, False, False, False)
 

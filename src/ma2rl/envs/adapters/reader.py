@@ -1,6 +1,7 @@
 """Between a PettingZoo environment's dicts and a team's arrays."""
 
 import abc
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import import_extra
 from ma2rl.core.nested_masks import FORMS, flat_mask
-from ma2rl.core.spaces import decode, is_index, option_count
+from ma2rl.core.spaces import Space, decode, is_index, option_count, random_code
 from ma2rl.core.types import Layout, Observation, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, first_options, named
@@ -136,6 +137,15 @@ def is_mapping(value: Any) -> bool:
 def given_mask(observed: Any, info: Any) -> Any:
     mask = info.get("action_mask") if info is not None and is_mapping(info) else None
     return observed.get("action_mask", mask) if is_mapping(observed) else mask
+
+
+def filler(space: Space, agent: Agent, observations: ByAgent, infos: ByAgent) -> Any:
+    """For one that has ended: the first legal option of each choice, and the middle of a range."""
+    legal = flat_mask(space, None)
+    with contextlib.suppress(ValueError):  # Nothing vouches for such an agent's mask.
+        legal = flat_mask(space, given_mask(observations.get(agent), infos.get(agent)))
+    code = random_code(space, legal[None], lambda shape: np.full(shape, 0.5))
+    return jax.tree.map(lambda part: plain(part[0, ...]), decode(space, code))
 
 
 def is_waiting(agent: Agent, info: Any) -> bool:

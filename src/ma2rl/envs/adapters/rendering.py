@@ -23,9 +23,8 @@ def made_to_render(factory: Callable[..., Any]) -> Any:
     made = factory()
     for layer in layers(made):
         own = getattr(layer, "__dict__", {})
-        modes = (getattr(layer, "metadata", None) or {}).get("render_modes") or [RGB]
         if "render_mode" in own or getattr(type(layer), "render_mode", RGB) is None:
-            own["render_mode"] = own.get("render_mode") if RGB not in modes else RGB
+            own["render_mode"] = RGB if _draws(layer) else own.get("render_mode")
     return made
 
 
@@ -33,7 +32,8 @@ def own_picture(env: Any, *state: Any) -> Any:
     """What it returns, or else prints, or else draws with Matplotlib. None if it does none."""
     if not callable(render := getattr(env, "render", None)):
         return None
-    takes_mode = "mode" in inspect.signature(render).parameters  # As in the old Gym
+    # As in the old Gym, which takes only the modes that it lists
+    takes_mode = "mode" in inspect.signature(render).parameters and _draws(env)
     with printing_to(printed := io.StringIO()), contextlib.suppress(NotImplementedError):
         if (picture := render(*state, **{"mode": RGB} if takes_mode else {})) is not None:
             return picture
@@ -42,3 +42,7 @@ def own_picture(env: Any, *state: Any) -> Any:
         return printed.getvalue().strip("\n") or None
     (canvas := pyplot.gcf().canvas).draw()
     return np.array(canvas.buffer_rgba())
+
+
+def _draws(env: Any) -> bool:
+    return RGB in ((getattr(env, "metadata", None) or {}).get("render_modes") or [RGB])

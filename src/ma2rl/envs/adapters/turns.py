@@ -16,6 +16,8 @@ from ma2rl.envs.adapters.reader import ACTIVE_AGENT, ByAgent
 from ma2rl.envs.adapters.team_actions import Agent, named
 from ma2rl.envs.adapters.wrapper import Wrapper
 
+ONE_OBJECTIVE = "ma2rl learns from one, so add a wrapper that weighs the objectives."
+
 
 def has_ended(env: Any, agent: Agent) -> bool:
     return bool(env.terminations.get(agent) or env.truncations.get(agent))
@@ -65,11 +67,13 @@ class InTurns(Wrapper):
     def _retire(self) -> None:
         """Take the dead steps that are due, and hear what `last()` tells each agent."""
         env = self.env
-        for _ in range(len(env.agents)):
+        for dead_steps in range(len(env.agents)):
             if (agent := env.agent_selection) not in env.agents:
                 return
             if hasattr(env, "_cumulative_rewards"):
-                self._ledger.audit(agent, env.last(observe=False)[1])
+                # A dead step that does not clear env.rewards may add them to last() once more.
+                repeated = dead_steps * env.rewards.get(agent, 0.0)
+                self._ledger.audit(agent, env.last(observe=False)[1], repeated)
             if not has_ended(env, agent):
                 return
             env.step(None)
@@ -122,17 +126,18 @@ class _Ledger:
 
     def pay(self, rewards: ByAgent) -> None:
         for agent, given in rewards.items():
-            self._due[agent] = self._due.get(agent, 0.0) + (reward := _number(given))
+            self._due[agent] = self._due.get(agent, 0.0) + (reward := self._number(given))
             if reward:
                 self._totals[agent] += reward
                 self._since_turn[agent].append(reward)
 
-    def audit(self, agent: Agent, given: Any) -> None:
+    def audit(self, agent: Agent, given: Any, repeated: Any) -> None:
         """At an agent's turn, with the reward that `last()` gives it."""
-        told, paid = _number(given), self._since_turn.pop(agent, [])
+        told, paid = self._number(given), self._since_turn.pop(agent, [])
         self._never_clears &= _same(told, self._totals[agent])
         # Games clear their sums at different moments, so any tail of what was paid is no news.
-        tails = itertools.accumulate(reversed(paid), initial=0.0)
+        tails = [*itertools.accumulate(reversed(paid), initial=0.0)]
+        tails += [tail + self._number(repeated) for tail in tails[1:]]
         if self._never_clears or any(_same(told, tail) for tail in tails):
             return
         if not paid:
@@ -148,9 +153,10 @@ class _Ledger:
         due, self._due = self._due, {}
         return due
 
-
-def _number(reward: Any) -> float:
-    return float(np.asarray(reward).item())
+    def _number(self, reward: Any) -> float:
+        if (given := np.asarray(reward)).size != 1:
+            raise InputError(f"In {self._task}, a reward has {given.size} numbers. {ONE_OBJECTIVE}")
+        return float(given.item())
 
 
 def _same(one: float, other: float) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ma2rl.core.user_code import kinds_of
 from ma2rl.envs.adapters.batches.base import BatchedEnv, Seeds, Seen, Stepped, with_finals
-from ma2rl.envs.adapters.gymnasium_team import MASK_METHODS, team_size
+from ma2rl.envs.adapters.gymnasium_team import MASK_METHODS, team_keys
 from ma2rl.envs.adapters.reader import ByAgent
 
 # These hold plain environments, and so can seed and reset each by itself.
@@ -21,8 +21,8 @@ class GymnasiumVector(BatchedEnv):
     def __init__(self, task: str, env: Any) -> None:
         self.env, self.copies = env, env.num_envs
         observed, acted = env.single_observation_space, env.single_action_space
-        self._is_team = (count := team_size(observed, acted)) is not None
-        self._names = [f"agent_{index}" for index in range(count or 1)]
+        self._keys, self._is_keyed = team_keys(observed, acted), isinstance(acted, Mapping)
+        self._names = [*self._keys] or ["agent_0"]
         self.observation_spaces, self.action_spaces = map(self._by_agent, (observed, acted))
         inner, self._masks = env.unwrapped, None
         self._holds_envs = bool(kinds_of(inner) & OF_PLAIN_ENVS)
@@ -44,7 +44,8 @@ class GymnasiumVector(BatchedEnv):
 
     def step(self, actions: ByAgent) -> Stepped:
         in_order = tuple(actions[name] for name in self._names)
-        answer = self.env.step(in_order if self._is_team else in_order[0])
+        joined = dict(actions) if self._is_keyed else in_order
+        answer = self.env.step(joined if self._keys else in_order[0])
         observations, *results, infos = answer
         rewards, terminated, truncated = (np.reshape(x, (self.copies, -1)) for x in results)
         if rewards.shape[1] == 1:  # The team's, and so the sum of theirs.
@@ -78,8 +79,8 @@ class GymnasiumVector(BatchedEnv):
 
         return Seen(self._by_agent(observations), of_copy)
 
-    def _by_agent(self, values: Any) -> dict[str, Any]:
-        return dict(zip(self._names, values if self._is_team else [values], strict=True))
+    def _by_agent(self, values: Any) -> dict[Any, Any]:
+        return {name: values[key] for name, key in self._keys.items()} or {"agent_0": values}
 
 
 def _name_of_first(vector: Any) -> str:
