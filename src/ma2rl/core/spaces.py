@@ -337,5 +337,5 @@ def _converted(given: Any) -> Space:
         return Compound(tuple(map(_converted, given)))
     raise InputError(
         f"ma2rl cannot play the action space {given!r}. It takes Box, Discrete, MultiDiscrete "
-        "and MultiBinary, and a Tuple or Dict of these."
+        "and MultiBinary, and a Tuple of these, or a Dict with text as its keys."
     )

@@ -60,7 +60,7 @@ class _Listener:
     def __init__(self, task: str, env: Any, keep: Keep) -> None:
         self._reset, self._step = env.reset, env.step
         self._task, self._keep, self._echo = task, keep, _Echo(env)
-        gymnasium = "gymnasium.Env" in kinds_of(env)
+        gymnasium = not callable(env.action_space)
         self._gymnasium = GymnasiumTeam(Gymnasium(task, self._echo)) if gymnasium else None
         self._parallel = self._gymnasium or self._echo
         self._adapter = PettingZoo(task, self._parallel, None)

@@ -1,6 +1,7 @@
 """An environment of Gymnasium, the old Gym or PyMARL, with a `ParallelEnv`'s interface."""
 
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,17 +18,21 @@ from ma2rl.envs.adapters.team_actions import Agent
 
 # As sb3-contrib and EPyMARL name them.
 MASK_METHODS = ("action_masks", "get_avail_actions")
+AGENT_KEY = re.compile(r"((agent|player)[-_ ]?)?\d+", re.IGNORECASE)
 
 
 def team_keys(observed: Any, acted: Any) -> dict[Agent, Any]:
-    """Each agent's place in a team's spaces: Tuples of one length, or Dicts with the same keys.
+    """Each agent's place in a team's spaces: Tuples of one length, or Dicts by agent.
 
     Any other spaces are one agent's, and give none.
     """
     if kind_of(observed) == kind_of(acted) == "Tuple" and len(observed) == len(acted):
         return {f"agent_{index}": index for index in range(len(acted))}
     if is_mapping(observed) and is_mapping(acted) and set(observed) == set(acted):
-        return {key: key for key in acted}
+        # One robot may observe and move an "arm" and a "base".
+        return (
+            {key: key for key in acted} if all(AGENT_KEY.fullmatch(str(x)) for x in acted) else {}
+        )
     return {}
 
 
