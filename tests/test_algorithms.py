@@ -40,7 +40,9 @@ class Case:
         return Subject(self.algo, preset=self.preset, **SIZES[self.preset], **self.more)
 
 
-CASES = [Case(algo, preset) for algo in BUILT_IN for preset in SIZES]
+REPLAYING = ("qmix", "masac")
+CASES = [Case(algo, preset) for algo in BUILT_IN if algo not in REPLAYING for preset in SIZES]
+CASES += [Case(algo, "default") for algo in REPLAYING]
 CASES += [Case("updet", "default", memory_token=True), Case("ma2rl", "default", rounds=2)]
 CASES += [Case("ma2rl", "default", tracks=False)]
 # An update is slow to compile, and an ablation's compact layers are a part of MA2RL's.
@@ -61,7 +63,7 @@ def nonzero_stages(network):
     }
 
 
-def test_all_ten_algorithms_are_checked():
+def test_all_algorithms_are_checked():
     variants = {"ma2rl", "ma2rl-no-de", "ma2rl-no-re", "ma2rl-no-mae"}
     assert set(BUILT_IN) == variants | {
         "dt2gs",
@@ -71,6 +73,7 @@ def test_all_ten_algorithms_are_checked():
         "ma2cl",
         "maskma",
         "pqn-vdn",
+        *REPLAYING,
     }
 
 

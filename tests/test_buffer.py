@@ -92,7 +92,9 @@ def test_a_stopped_run_resumes_exactly_once_its_buffer_has_wrapped(algo, devices
 
     assert command("train", "--out", tmp_path / "lost", "--devices", devices) == 0
     assert "are missing or damaged" in capsys.readouterr().err
-    assert metrics(tmp_path / "lost")[-1]["value_loss"] != metrics(tmp_path / "cut")[-1]["value_loss"]
+    assert (
+        metrics(tmp_path / "lost")[-1]["value_loss"] != metrics(tmp_path / "cut")[-1]["value_loss"]
+    )
 
 
 @pytest.mark.parametrize(

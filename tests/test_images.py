@@ -194,7 +194,7 @@ def test_act_a_team_and_onnx_agree(options, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("algo", ["updet", "mappo", "ma2cl", "pqn-vdn"])
+@pytest.mark.parametrize("algo", ["updet", "mappo", "ma2cl", "pqn-vdn", "qmix"])
 def test_other_algorithms_read_images_too(algo):
     task = "test_images:Dot,side=6"
     policy = ma2rl.train(task, algo=algo, steps=64, in_process=True, progress=False, **TINY)

@@ -32,6 +32,7 @@ from ma2rl.core.spaces import Box
 from ma2rl.core.trees import merge_axes, take
 from ma2rl.learners.advantages import ValueNormaliser
 from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.q_lambda import UTILITY_UNIT
 from ma2rl.learners.qmix import MIXING_WEIGHTS, QMix, mixed
 from ma2rl.learners.sac import ENTROPY_PER_ELEMENT, FIRST_TEMPERATURE, SoftActorCritic
 from ma2rl.learners.unroll import critic_scores
@@ -105,7 +106,7 @@ def test_qmix_pulls_the_mixed_utilities_to_pengs_target(reward, truncation):
     )
 
     def joint(utilities, seen):
-        weights = linear(networks.critic, seen)
+        weights, utilities = linear(networks.critic, seen), UTILITY_UNIT * utilities
         if reward == "own":
             return utilities + weights[..., -1]
         return mixed_by_loop(utilities, weights, seen.alive)[..., None]

@@ -162,7 +162,7 @@ def networks(settings, flat=False):
 @pytest.mark.parametrize(
     ("algo", "layers"),
     [(algo, "compact") for algo in BUILT_IN]
-    + [(algo, "published") for algo in BUILT_IN if algo != "pqn-vdn"],
+    + [(algo, "published") for algo in BUILT_IN if algo not in ("pqn-vdn", "qmix", "masac")],
 )
 def test_hidden_norm_counts_as_unread_just_where_no_layer_reads_it(algo, layers):
     settings = resolve(TASK | {"algo": algo, "layers": layers, "hidden_norm": False})

@@ -18,12 +18,12 @@ import ma2rl
 from ma2rl.core.nested_masks import flat_mask
 from ma2rl.core.spaces import as_space, blocks, decode
 from ma2rl.core.trees import take
-from ma2rl.store.export import onnx as export
 from ma2rl.nn.actions import distribution
 from ma2rl.replay.gif import render_gif
 from ma2rl.replay.page import render_page
 from ma2rl.replay.recording import record
 from ma2rl.store import Blueprint, Policy
+from ma2rl.store.export import onnx as export
 
 gym = pytest.importorskip("gymnasium.spaces")
 

@@ -68,7 +68,16 @@ class ActionDecoder(eqx.Module):
     target_query: Linear | None
     counted: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, layout: Layout, settings: SkillSettings, rng: Rng, *, past: int = 0) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        settings: SkillSettings,
+        rng: Rng,
+        *,
+        past: int = 0,
+        quiet: bool = False,
+    ) -> None:
+        """If `quiet`, its first scores are near zero."""
         width, heads, hidden = settings.width, settings.heads, settings.hidden
         self.counted = layout.columns(layout.counted)
         gain = settings.hidden_gain
@@ -77,7 +86,8 @@ class ActionDecoder(eqx.Module):
         inputs = (heads + 2) * width + len(self.counted) + past
         self.hidden = HiddenLayer(inputs, settings, rng)
         self.further_rounds = further_rounds(settings, rng)
-        self.own_logits = Linear(hidden, layout.own_scores, rng=rng, gain=own_action_gain(settings))
+        gain = ACTION_GAIN if quiet else own_action_gain(settings)
+        self.own_logits = Linear(hidden, layout.own_scores, rng=rng, gain=gain)
         self.target_query = (
             Linear(hidden, width, rng=rng, gain=ACTION_GAIN) if layout.targeted else None
         )
@@ -88,12 +98,13 @@ class ActionDecoder(eqx.Module):
         own: Float[Array, " width"],
         rows: Float[Array, "row width"],
         mask: Bool[Array, " row"],
-        skill: Float[Array, " skill"],
+        skill: Float[Array, " skill"] | None,
         past: Float[Array, " past"] | None = None,
         log_prior: Float[Array, " row"] | None = None,
     ) -> tuple[Float[Array, " action"], Float[Array, " row"]]:
         """The logits, and the attention on each row."""
         # Eq. 9 for the own row, and eq. 10 and 11 as one more head.
+        skill = jnp.ones(1) if skill is None else skill
         queries = jnp.concatenate([self.own_query(own), self.skill_query(skill)])
         pooled, weights = attend(queries.reshape(-1, len(own)), rows, mask, log_prior)
         # Eq. 12, with a hidden layer. A dot product lets the skill choose among targets.
@@ -115,7 +126,8 @@ class MA2RL(BeliefNetwork):
     """None in the ablations that attend to the visible rows alone."""
     gru_query: Linear | None
     gru: GRU
-    skill_head: Linear
+    skill_head: Linear | None
+    """None for the learners with a replay buffer. Its one skill is then a constant."""
     action_decoder: ActionDecoder
     tracker_loss: TrackerLoss = eqx.field(static=True)
     actions: int = eqx.field(static=True)
@@ -128,6 +140,7 @@ class MA2RL(BeliefNetwork):
         *,
         tracker_loss: TrackerLoss = "inference",
         fills: bool = True,
+        skilled: bool = True,
     ) -> None:
         features, width, memory = len(layout.features), settings.width, settings.memory
         # With offsets and no position, only its last action tells an agent how it has moved.
@@ -141,8 +154,9 @@ class MA2RL(BeliefNetwork):
         self.gru_query = None if fills else Linear(width, width, rng=rng)
         self.gru = GRU(width * (1 if fills else 2) + self.actions, memory, rng=rng)
         inputs = past + features * bool(tracker_loss)
-        self.skill_head = Linear(inputs, settings.skills, rng=rng, gain=settings.hidden_gain)
-        self.action_decoder = ActionDecoder(layout, settings, rng, past=past)
+        gain, settings = settings.hidden_gain, settings if skilled else replace(settings, skills=1)
+        self.skill_head = Linear(inputs, settings.skills, rng=rng, gain=gain) if skilled else None
+        self.action_decoder = ActionDecoder(layout, settings, rng, past=past, quiet=not skilled)
 
     def blank_memory(self, rows: int) -> Memory:
         features = len(self.embed.layer.weight)
@@ -150,8 +164,8 @@ class MA2RL(BeliefNetwork):
         state, own, action = map(jnp.zeros, (self.gru.width, features, self.actions))
         return Memory(state, own, action, tracks)
 
-    def blank_noise(self, rows: int) -> Choice:
-        return Choice.among(len(self.skill_head.bias))
+    def blank_noise(self, rows: int) -> Choice | None:
+        return None if self.skill_head is None else Choice.among(len(self.skill_head.bias))
 
     @property
     def filter_weights(self) -> Tracker | None:
@@ -185,9 +199,11 @@ class MA2RL(BeliefNetwork):
 
     def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Choice) -> Output:
         past, beliefs = recalled.past, recalled.beliefs if view.belief is None else view.belief
-        summary = past if beliefs is None else jnp.concatenate([past, _hidden_mean(beliefs, view)])
-        skill = gumbel_softmax(self.skill_head(summary), noise)  # Eq. 7
-        replayed = Choice(noise.gumbel, skill)
+        skill = replayed = None
+        if self.skill_head is not None:
+            summary = [past] if beliefs is None else [past, _hidden_mean(beliefs, view)]
+            skill = gumbel_softmax(self.skill_head(jnp.concatenate(summary)), noise)  # Eq. 7
+            replayed = Choice(noise.gumbel, skill)
 
         if beliefs is None or self.embed_cues is None:
             rows = self.embed(view.entities)
@@ -215,7 +231,7 @@ class MA2RL(BeliefNetwork):
         return memory._replace(action=(jnp.arange(self.actions) == action).astype(float))
 
     def statistics(self, noise: Choice) -> dict[str, Array]:
-        return {"skill_use": noise.chosen}
+        return {} if self.skill_head is None else {"skill_use": noise.chosen}
 
     def _tracked(self, view: View, memory: Memory) -> tuple[Belief, Memory]:
         assert self.tracker is not None and memory.tracks is not None

@@ -1,28 +1,22 @@
 """`qmix` and `masac`: MA2RL's actor without skills, for the learners with a replay buffer."""
 
-import os
-from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.critics import EntityCritic, FlatPercept, shared_critic
 from ma2rl.algorithms.flat import FlatActor, activated
-from ma2rl.algorithms.ma2rl import MA2RL
-from ma2rl.algorithms.parts import ACTION_GAIN
+from ma2rl.algorithms.ma2rl import MA2RL, TrackerLoss
 from ma2rl.algorithms.settings import BeliefSettings, LayerSettings, uses_tracks
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic, Network, Output
 from ma2rl.core.spaces import code_length
 from ma2rl.core.types import CLOCK_DIALS, Layout, Size, View
 from ma2rl.learners.qmix import MIXING_WEIGHTS, QMix
-from ma2rl.learners.sac import SoftActorCritic
+from ma2rl.learners.sac import CRITICS, SoftActorCritic
 from ma2rl.nn import Linear, Rng
-
-CRITICS = int(os.environ.get("CRITICS", 2))
 
 
 class ActionCritic(Network):
@@ -84,11 +78,8 @@ def _actor(layout: Layout, settings: BeliefSettings, rng: Rng) -> Network:
     if layout.flat:
         return FlatActor(layout, settings, rng)
     # A skill that is drawn at random would be a part of the action that no critic reads.
-    settings, loss = replace(settings, skills=1), "inference" if settings.beliefs else None
-    actor = MA2RL(layout, settings, rng, tracker_loss=loss, fills=settings.beliefs)
-    last = Linear(settings.hidden, layout.own_scores, rng=rng, gain=ACTION_GAIN)
-    quiet: Network = eqx.tree_at(lambda each: each.action_decoder.own_logits, actor, last)
-    return quiet
+    loss: TrackerLoss = "inference" if settings.beliefs else None
+    return MA2RL(layout, settings, rng, tracker_loss=loss, fills=settings.beliefs, skilled=False)
 
 
 def _qmix(layout: Layout, size: Size, settings: BeliefSettings, rng: Rng) -> ActorCritic:
@@ -101,9 +92,9 @@ def _masac(layout: Layout, size: Size, settings: BeliefSettings, rng: Rng) -> Ac
     return ActorCritic(_actor(layout, settings, rng), Ensemble(critics))
 
 
-SHARED = {"envs": 8, "horizon": 16, "minibatches": 1, "epochs": 16, "value_decay": 0.99}
-QMIX = SHARED | {"learning_rate": 1e-3, "gae_lambda": 0.6}
-MASAC = SHARED | {"learning_rate": 1e-3, "gae_lambda": 0.5, "hidden": 128, "chunk": 4}
+SHARED = {"envs": 8, "horizon": 16, "minibatches": 1, "value_decay": 0.99}
+QMIX = SHARED | {"epochs": 32, "learning_rate": 3e-3, "gae_lambda": 0.85}
+MASAC = SHARED | {"epochs": 48, "learning_rate": 2e-3, "gae_lambda": 0.5, "hidden": 128, "chunk": 4}
 
 ALGORITHMS = (
     Algorithm("qmix", _qmix, {"default": QMIX}, settings=BeliefSettings, objective=QMix),

@@ -17,7 +17,9 @@ from ma2rl.core.user_code import blaming
 TAKEN_LOSS_NAMES = {"policy", "value"}
 
 
-def check_shapes(algo: str, networks: ActorCritic, layout: Layout, size: Size) -> None:
+def check_shapes(
+    algo: str, networks: ActorCritic, layout: Layout, size: Size, critic_outputs: int = 1
+) -> None:
     rows = jnp.ones(size.rows, bool)
     table, targets = jnp.ones((size.rows, len(layout.features))), jnp.zeros(size.targets, int)
     images = {each.name: jnp.ones(each.kept_shape) for each in layout.images}
@@ -30,7 +32,8 @@ def check_shapes(algo: str, networks: ActorCritic, layout: Layout, size: Size) -
     _check(
         f"{algo}'s actor", networks.actor, view, layout.own_scores + size.targets, reason, action
     )
-    _check(f"{algo}'s critic", networks.critic, timed, 1, "it gives one value")
+    timed = timed if space is None else replace(timed, action=action)
+    _check(f"{algo}'s critic", networks.critic, timed, critic_outputs, "it gives one value")
 
 
 def _check(

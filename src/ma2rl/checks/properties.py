@@ -10,25 +10,25 @@ import numpy as np
 
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.stock import weights_of
-from ma2rl.checks.skirmish import LAYOUT, SIZE
+from ma2rl.checks.skirmish import REAL_LAYOUT, SIZE
 from ma2rl.checks.subject import Subject, observing, shaken
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic
-from ma2rl.core.spaces import Box
 from ma2rl.core.trees import by_name
 from ma2rl.learners.base import Metrics
 from ma2rl.store import Policy, load_policy
 
-OWN = LAYOUT.own_scores
 ROLES = ("actor", "critic")
 
 
 def shapes_are_right(subject: Subject) -> None:
-    check_shapes(subject.name, subject.initial_networks, LAYOUT, SIZE)
-    if subject.algorithm.objective.actions == "choice":
+    task, learner = subject.task, subject.algorithm.objective
+    check_shapes(
+        subject.name, subject.initial_networks, task.layout, task.size, learner.critic_outputs
+    )
+    if learner.actions != "any":
         return
-    layout = replace(LAYOUT, own_actions=(), targeted=False, action_space=Box(-1, 1, (3,)))
-    size = SIZE._replace(targets=0)
+    layout, size = REAL_LAYOUT, SIZE._replace(targets=0)
     try:
         networks = replace(subject.blueprint, layout=layout, size=size).build()
     except InputError as error:
@@ -59,7 +59,8 @@ def the_actor_reads_visible_rows_and_no_hidden_ones(subject: Subject) -> None:
     if not np.array_equal(scores(~seen.visible, np.nan), expected):
         raise InputError(f"{subject.name}'s actor reads the values of hidden rows.")
     others = seen.visible & (np.arange(SIZE.rows) > 0)
-    if np.allclose(scores(others, 1)[:, :OWN], expected[:, :OWN], atol=0.01):
+    own = subject.task.layout.own_scores
+    if np.allclose(scores(others, 1)[:, :own], expected[:, :own], atol=0.01):
         raise InputError(f"{subject.name}'s actor scores its own actions from row 0 alone.")
 
 
@@ -67,7 +68,7 @@ def padding_changes_nothing(subject: Subject) -> None:
     expected = subject.replay(subject.rollout)
     padded = subject.replay(subject.padded(subject.rollout, np.nan))
     for role, same in (
-        ("actor", _close(padded.scores[:, : OWN + SIZE.targets], expected.scores)),
+        ("actor", _close(padded.scores[:, : expected.scores.shape[1]], expected.scores)),
         ("critic", _close(padded.values, expected.values)),
     ):
         if not same:
@@ -92,8 +93,9 @@ def permuting_targets_permutes_their_scores(subject: Subject) -> None:
     )
 
     before, after = subject.replay(zero_noise), subject.replay(moved)
+    own, targets = subject.task.layout.own_scores, subject.task.size.targets
     for role, same in (
-        ("actor", _close(after.scores, before.scores[:, [*range(OWN), *OWN + order]])),
+        ("actor", _close(after.scores, before.scores[:, [*range(own), *own + order[:targets]]])),
         ("critic", _close(after.values, before.values)),
     ):
         if not same:
@@ -101,7 +103,7 @@ def permuting_targets_permutes_their_scores(subject: Subject) -> None:
                 f"{subject.name}'s {role} depends on the order of the rows. Treat all but row 0 "
                 "alike, or give the Algorithm any_size=False."
             )
-    if np.allclose(after.scores, before.scores, atol=1e-3):
+    if targets and np.allclose(after.scores, before.scores, atol=1e-3):
         raise InputError(
             f"{subject.name}'s actor scores all targets alike. Read each from its own row, "
             "which view.target_rows gives."

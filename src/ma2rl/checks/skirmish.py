@@ -1,16 +1,20 @@
 """A made-up task with targets, hidden rows and deaths, whose sizes all differ."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ma2rl.core.spaces import Box
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 from ma2rl.envs import Env
 
 LAYOUT = Layout(
     "skirmish", ("ally", "enemy", *"abcd"), ("stay", "go"), targeted=True, counted=("ally", "enemy")
 )
+REAL_LAYOUT = replace(LAYOUT, own_actions=(), targeted=False, action_space=Box(-1, 1, (3,)))
 SIZE = Size(agents=3, rows=8, targets=5)
 TARGET_ROWS = np.arange(SIZE.agents, SIZE.rows)
 KINDS = np.repeat(np.eye(2, dtype=np.float32), [SIZE.agents, SIZE.targets], axis=0)
@@ -21,7 +25,9 @@ StepsLeft = Float[Array, " agent"]
 class Skirmish(Env[StepsLeft]):
     """Rows are noise. Agents die at random times, and an episode is cut soon after a death."""
 
-    layout, size = LAYOUT, SIZE
+    def __init__(self, *, real: bool = False) -> None:
+        """With `real` actions, it has no targets."""
+        self.layout, self.size = (REAL_LAYOUT, SIZE._replace(targets=0)) if real else (LAYOUT, SIZE)
 
     def reset(self, key: PRNGKeyArray) -> StepsLeft:
         return jax.random.uniform(key, (SIZE.agents,), maxval=7)
@@ -32,6 +38,8 @@ class Skirmish(Env[StepsLeft]):
         visible = (draws[..., 0] > -0.3) | (np.arange(SIZE.rows) == 0)
         legal = jnp.concatenate([np.ones((SIZE.agents, 2), bool), visible[:, SIZE.agents :]], -1)
         entities = jnp.concatenate([kinds, draws[..., 1:]], -1)
+        if self.layout.action_space:
+            return Observation.of_team(entities, visible, alive=state > 0)
         return Observation.of_team(
             entities, visible, legal, alive=state > 0, target_rows=TARGET_ROWS
         )

@@ -40,7 +40,7 @@ class Replayed(NamedTuple):
     """A row for each step of a living agent."""
 
     scores: Float[np.ndarray, "step action"]
-    values: Float[np.ndarray, "step 1"]
+    values: Float[np.ndarray, "step output"]
     ratios: Float[np.ndarray, " step"]
     """The probability of the action taken, over what it was in the rollout."""
 
@@ -52,9 +52,14 @@ class Subject:
         self.algorithm = find_algorithm(algo)
         self.name = self.algorithm.name
         self.settings = resolve({**settings, **SHORT, "tasks": LAYOUT.family, "algo": self.name})
-        self.blueprint = Blueprint.of(self.algorithm, self.settings.values(), LAYOUT, SIZE)
+        self.task = task = Skirmish(real=self.algorithm.objective.actions == "real")
+        self.blueprint = Blueprint.of(
+            self.algorithm, self.settings.values(), task.layout, task.size
+        )
         # Weights for one size never share a batch with a larger table.
         self.padded_size = PADDED if self.algorithm.any_size else SIZE._replace(agents=4)
+        if not task.size.targets:
+            self.padded_size = self.padded_size._replace(targets=0)
 
     @functools.cached_property
     def initial_networks(self) -> ActorCritic:
@@ -70,7 +75,7 @@ class Subject:
 
     def play(self, networks: ActorCritic) -> Rollout:
         actor = self._actor(networks)
-        played: Rollout = self._play(actor, initial_runners(Skirmish(), actor, ENVS))
+        played: Rollout = self._play(actor, initial_runners(self.task, actor, ENVS))
         return played
 
     def replay(self, rollout: Rollout, networks: ActorCritic | None = None) -> Replayed:
@@ -110,7 +115,9 @@ class Subject:
         group = Group((0,), self.padded_size)
         # So tight a clip makes `clip_fraction` count every ratio that is not 1.
         own, learn = {**self.settings.own, "clip": 1e-3}, self.settings.learn
-        config = update_config(self.algorithm, learn, own, groups=(group,))
+        config = update_config(
+            self.algorithm, learn, own, space=self.task.layout.action_space, groups=(group,)
+        )
 
         def run(networks: ActorCritic, rollout: Rollout) -> tuple[ActorCritic, Metrics]:
             rollout = _with_rewards_by_agent(rollout) if config.by_agent else rollout
@@ -126,7 +133,7 @@ class Subject:
     def _play(self) -> Callable[..., Any]:
         def run(actor: Actor, runners: Any) -> Rollout:
             keys = jax.random.split(as_key(KEY), (ENVS, KEYS_PER_STEP, 2 * CHUNK))
-            return rollout(Skirmish(), self.settings.learn, actor, runners, keys)[1]
+            return rollout(self.task, self.settings.learn, actor, runners, keys)[1]
 
         return quick_jit(run)
 
@@ -165,7 +172,8 @@ def _recomputed(actor: Actor, critic: Network, rollout: Any) -> tuple[Array, tup
     rows = observation.present.shape[-1]
     zero_noise = over(3, lambda _: critic.blank_noise(rows))(forget)
     memory = over(2, lambda _: critic.blank_memory(rows))(forget[0])
-    values, _ = unroll(critic, inputs.unmasked, zero_noise, memory, forget)
+    truth = replace(inputs.unmasked, action=decision.action if actor.squashed else None)
+    values, _ = unroll(critic, truth, zero_noise, memory, forget)
 
     policy = actor.distribution(scores, observation.action_mask)
     ratios = jnp.exp(policy.log_probability(decision.action) - decision.log_probability)

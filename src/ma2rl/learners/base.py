@@ -143,6 +143,7 @@ class Learner(abc.ABC):
 
     actions: ClassVar[Literal["any", "choice", "real"]] = "any"
     """What an action must be: anything, one choice, or real numbers alone."""
+    critic_outputs: ClassVar[int] = 1
     squashes: ClassVar[bool] = False
     """True if a tanh keeps its real actions within their bounds."""
     replays: ClassVar[bool] = False

@@ -4,7 +4,6 @@ The actor's scores are utilities. The critic is the hypernetwork: from each agen
 state, it gives that agent's weights in the mixing network, and its share of the others.
 """
 
-import os
 from dataclasses import dataclass
 
 import jax
@@ -17,7 +16,7 @@ from ma2rl.learners.base import Batch, Inputs, UpdateConfig, Values
 from ma2rl.learners.imitation import imitation_loss
 from ma2rl.learners.off_policy import OffPolicy, Scores
 from ma2rl.learners.ppo import value_error
-from ma2rl.learners.q_lambda import EpsilonGreedy, best_utility, taken_utility
+from ma2rl.learners.q_lambda import UTILITY_UNIT, EpsilonGreedy, best_utility, taken_utility
 from ma2rl.learners.sgd import Loss, Parts
 from ma2rl.learners.unroll import critic_scores, unroll_actor
 from ma2rl.nn import masked_mean
@@ -27,11 +26,12 @@ MIXING_WIDTH = 16
 MIXING_WEIGHTS = 3 * MIXING_WIDTH + 1
 
 ByAgent = Float[Array, "*batch agent"]
-MIX = os.environ.get("MIX", "qmix")
 
 
 @dataclass(frozen=True)
 class QMix(EpsilonGreedy, OffPolicy):
+    critic_outputs = MIXING_WEIGHTS
+
     def value(
         self,
         config: UpdateConfig,
@@ -41,13 +41,11 @@ class QMix(EpsilonGreedy, OffPolicy):
         gumbel: Scores,
     ) -> Values:
         best = best_utility(scores, inputs.observation.action_mask)
-        return _team_value(config, networks.critic, inputs, best * (MIX != "fix"))
+        return _team_value(config, networks.critic, inputs, best)
 
     def loss(self, config: UpdateConfig, parts: Parts, batch: Batch, key: PRNGKeyArray) -> Loss:
         scores, _ = unroll_actor(parts["actor"], batch, take(batch.decision.memory, 0))
         taken = taken_utility(scores, batch.decision.action)
-        if MIX == "fix":
-            taken -= best_utility(scores, batch.inputs.observation.action_mask)
         value = _team_value(config, parts["critic"], batch.inputs, taken)
         loss = batch.mean_over_learners(value_error(value, batch))
         if not batch.offline:
@@ -68,8 +66,6 @@ def mixed(
     def pooled(values: Array) -> Array:
         return masked_mean(values.swapaxes(-1, -2), alive[..., None, :])
 
-    if MIX in ("vdn", "fix"):
-        return jnp.where(alive, utilities, 0).sum(-1) + masked_mean(weights[..., -1], alive)
     total = jnp.where(alive[..., None], jnp.abs(first) * utilities[..., None], 0).sum(-2)
     hidden = jax.nn.elu(total + pooled(bias))
     return (pooled(jnp.abs(second)) * hidden).mean(-1) + masked_mean(weights[..., -1], alive)
@@ -79,6 +75,7 @@ def _team_value(
     config: UpdateConfig, critic: Network, inputs: Inputs, utilities: ByAgent
 ) -> Values:
     weights = critic_scores(critic, inputs.unmasked)
+    utilities = UTILITY_UNIT * utilities
     if config.by_agent:  # Independent Q-learning. The bias knows the time left, as no agent does.
         return jnp.where(inputs.alive, utilities + weights[..., -1], 0.0)
     return mixed(utilities, weights, inputs.alive)[..., None]

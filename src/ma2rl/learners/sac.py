@@ -6,7 +6,6 @@ end an episode early or late.
 """
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 import jax
@@ -25,13 +24,15 @@ from ma2rl.nn.actions import Distribution, distribution
 from ma2rl.nn.layers import parameter
 
 # Values have a deviation of 1, so these suit any unit of reward.
-FIRST_TEMPERATURE = float(os.environ.get("TEMP0", 0.01))
-ENTROPY_PER_ELEMENT = float(os.environ.get("ENT", -0.5))
+FIRST_TEMPERATURE = 0.01
+ENTROPY_PER_ELEMENT = -0.5
+# Targets take the least of their values, which offsets the bias of following their gradient.
+CRITICS = 2
 
 
 @dataclass(frozen=True)
 class SoftActorCritic(OffPolicy):
-    actions, squashes = "real", True
+    actions, squashes, critic_outputs = "real", True, CRITICS
 
     def further_weights(self) -> Parts:
         return {"temperature": parameter(math.log(FIRST_TEMPERATURE))}

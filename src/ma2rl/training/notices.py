@@ -77,7 +77,11 @@ def note_kept_policies(watcher: Watcher, states: States) -> None:
 
 def note_slow_simulator(watcher: Watcher, job: Job, seconds: float) -> None:
     """Its host simulators took so many `seconds` for one update."""
-    if seconds < NOTICEABLE_SECONDS or job.blueprint.algorithm.objective.replays or job.settings.run.init_from:
+    if (
+        seconds < NOTICEABLE_SECONDS
+        or job.blueprint.algorithm.objective.replays
+        or job.settings.run.init_from
+    ):
         return
     rate = job.steps_per_update / seconds
     if advice := learner_advice(rate, job.blueprint.layout):
