@@ -53,7 +53,8 @@ def test_each_of_the_last_two_saves_restores_exactly(seed, tmp_path, monkeypatch
     saves = np.random.default_rng(seed).integers(1, 8, size=6).cumsum().tolist()
     filled(saves[-1], tmp_path, saves)
     for updates in saves[-2:]:
-        assert (buffer := filled(0)).restore(tmp_path, updates)
+        buffer = filled(0)
+        assert buffer.restore(tmp_path, updates)
         assert_trees_close(drawn(buffer), drawn(filled(updates)))
     assert len(list(tmp_path.iterdir())) <= 2 * CAPACITY
 

@@ -177,8 +177,7 @@ def test_sacs_targets_and_three_losses(reward, truncation):
         rollouts, SoftActorCritic(), networks, SPACE, reward=reward, truncation=truncation
     )
     draws = np.float64(jax.random.gumbel(KEY, (TIME, ENVS, 2, 3, 2)))
-    # Without a cut, a successor is the next step, and has that step's draws.
-    later_draws = draws if truncation == "bootstrap" else draws[[*range(1, TIME), -1]]
+    later_draws = draws[[*range(1, TIME), -1]]
 
     def twins(seen, action):
         values = np.moveaxis(linear(networks.critic, seen, action), -1, 0) * seen.alive

@@ -131,7 +131,7 @@ def evaluate(
 ) -> tuple[Memory, Any, Any]:
     """The memory before each step and after the last, each step's value, and its successor's.
 
-    `value` also gets that step's part of `by_step`.
+    `value` also gets that step's part of `by_step`, and for a successor the next step's.
     """
     batch, successor = experience.batch, experience.successor
     time, envs, *table = batch.inputs.observation.visible.shape
@@ -143,15 +143,16 @@ def evaluate(
         inputs, done, further, successor = given
         output, after = value(inputs, before, *further)
         after = zero_where(~inputs.alive, after)
-        following = None if successor is None else value(successor, after, *further)[0]
+        following = None if successor is None else value(successor[0], after, *successor[1])[0]
         return zero_where(done, after), (before, output, following)
 
     def extended(steps: Any, more: Any) -> Any:
         return jax.tree.map(lambda some, last: jnp.concatenate([some, last[-1:]]), steps, more)
 
     if has_every_successor:
+        later = take(extended(by_step, by_step), slice(1, None))
         last, (memories, outputs, following) = jax.lax.scan(
-            step, memory, (batch.inputs, batch.done, by_step, successor)
+            step, memory, (batch.inputs, batch.done, by_step, (successor, later))
         )
         return extended(memories, take(last, None)), outputs, following
     # No episode is cut, so a successor that counts is the next step.
