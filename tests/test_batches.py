@@ -61,6 +61,31 @@ def test_a_batch_that_resets_itself_still_gives_the_last_observation():
     np.testing.assert_array_equal(same["successor"]["entities"], apart["successor"]["entities"])
 
 
+class MaskedTeam(lamps.Team):
+    def masks(self, seen):
+        return {"action_mask": np.roll(seen, 1, axis=-1) == 0}
+
+    def reset(self, seed=None, options=None):
+        seen, _ = super().reset(seed=seed)
+        return seen, self.masks(seen)
+
+    def step(self, actions):
+        seen, *results, _ = super().step(actions)
+        return seen, *results, self.masks(seen)
+
+
+def masked(mode):
+    from gymnasium.vector import SyncVectorEnv
+
+    return SyncVectorEnv([lambda: MaskedTeam(uneven=True)] * 4, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_each_copy_keeps_its_masks_while_others_end(mode):
+    seen = unpacked(Observation, played(f"test_batches:masked,mode={mode}", 4, 14)["next"])
+    np.testing.assert_array_equal(seen.action_mask, np.roll(seen.entities[..., 0, :], 1, -1) == 0)
+
+
 BATCHES = [
     *((task, 10) for task in MODES),
     needing("supersuit", "lamps:supersuit", 5),

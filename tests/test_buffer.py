@@ -1,5 +1,6 @@
 """The replay buffer, and whole runs of the learners that have one."""
 
+import itertools
 import shutil
 import threading
 
@@ -7,6 +8,7 @@ import lamps
 import numpy as np
 import pytest
 from helpers import TINY, assert_trees_close, command, metrics, optimised, weights
+from jax.experimental import io_callback
 from test_interfaces import HERE
 
 import ma2rl
@@ -115,25 +117,26 @@ def test_what_they_cannot_do_is_refused(words, message, tmp_path, capsys):
 
 
 @pytest.mark.long
-def test_a_simulator_steps_while_an_update_runs(monkeypatch):
-    learning, stepped, learned = threading.Event(), threading.Event(), replaying.Replaying._learned
-    overlaps = []
+def test_a_whole_rollout_is_played_while_an_update_runs(retrace):
+    """The second update's program waits, within itself, for the second rollout's last step."""
+    steps, played, waits, update = itertools.count(1), threading.Event(), [], replaying.update
 
-    class Watched(lamps.Parallel):
+    class Counted(lamps.Parallel):
         def step(self, actions):
-            if learning.is_set():
-                stepped.set()
+            if waits and next(steps) == 32:
+                played.set()
             return super().step(actions)
 
-    def waiting(*given):
-        if threading.current_thread() is not threading.main_thread():
-            learning.set()
-            overlaps.append(stepped.wait(60))
-        return learned(*given)
+    def wait():
+        waits.append(played.wait(60) if waits else None)
 
-    monkeypatch.setattr(replaying.Replaying, "_learned", waiting)
-    ma2rl.train(Watched, algo="qmix", steps=64, in_process=True, progress=False, **TINY)
-    assert overlaps == [True]
+    def waiting(*given):
+        io_callback(wait, None)
+        return update(*given)
+
+    retrace(replaying, "update", waiting)
+    ma2rl.train(Counted, algo="qmix", steps=64, in_process=True, progress=False, **TINY)
+    assert waits == [None, True]
 
 
 @pytest.mark.long
@@ -178,3 +181,11 @@ def test_a_slow_simulator_is_told_its_learner(task, rate, algo):
     layout = make_env(task).layout
     facts = dict(pace.describe_pace(rate, layout, one_copy=True, run=HERE))
     assert facts.get("learner", "--algo None").split()[1] == str(algo)
+
+
+@pytest.mark.long
+@optimised()
+def test_shaping_fades_in_steps_that_were_stored_before():
+    policy = ma2rl.train("test_real_simulators:Hinted", algo="qmix", steps=1280, progress=False)
+    (score,) = ma2rl.evaluate(policy, "test_real_simulators:Hinted", 4, sample=False)
+    assert score.return_mean == 1

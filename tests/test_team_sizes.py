@@ -9,10 +9,13 @@ import lamps
 import numpy as np
 import pytest
 from helpers import TINY, optimised, weights
+from safetensors.numpy import load_file
 from test_interfaces import HERE, QUICK
 
 import ma2rl
 from ma2rl.algorithms import find_algorithm
+from ma2rl.core.columns import joined_views
+from ma2rl.data.shards import observation_in
 from ma2rl.envs import make_env
 from ma2rl.learners.unroll import step_critic
 from ma2rl.store import Blueprint
@@ -108,6 +111,12 @@ def test_a_stored_flat_run_goes_on_and_its_recording_trains_beside_the_task(stor
     settings = {"steps": 64, "in_process": True, "progress": False, **TINY}
     policy = ma2rl.train("rooms.py:Rooms", data=["data"], **settings)
     assert policy.layout.features == ma2rl.load("run").layout.features
+
+
+def test_a_stored_flat_critic_gets_the_state_that_its_release_recorded(stored):
+    layout, frames = ma2rl.load("run").layout, load_file(next(Path("data").glob("*.safetensors")))
+    seen = observation_in({name: x for name, x in frames.items() if name != "state"})
+    np.testing.assert_array_equal(joined_views(seen, layout), frames["state"])
 
 
 def test_a_stored_flat_recording_can_be_extended(stored):

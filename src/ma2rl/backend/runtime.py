@@ -49,6 +49,8 @@ def prepare() -> None:
     if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):  # JAX is running: its devices are fixed.
             jax.config.update("jax_num_cpu_devices", usable_cores())
+    # Else a CPU queues all programs, and an actor could not play while another thread learns.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     compilation_cache.enable()
 
 

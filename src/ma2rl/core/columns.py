@@ -6,6 +6,7 @@ flag for each agent, which ties it to one team.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,16 @@ def reads_same(policy: Layout, task: Layout) -> bool:
     columns, own = policy.features[: -flagged_agents(policy) or None], set(task.features)
     in_order = tuple(name for name in columns if name in own) == task.features
     return in_order and set(columns) == set(with_images_as_columns(task).features)
+
+
+def joined_views(seen: Observation, layout: Layout) -> Any:
+    """Of what `as_read` gave: the global state of a format-2 critic, where a task has none."""
+    if seen.state is not None or not (flags := flagged_agents(layout)):
+        return seen.state
+    views = seen.entities[..., 0, :-flags]
+    if layout.state_size == views.shape[-1]:  # Each agent is of its own kind, in its own columns.
+        return views.sum(-2)
+    return views.reshape(*seen.alive.shape[:-1], -1)
 
 
 def as_read(seen: Observation, layout: Layout) -> Observation:

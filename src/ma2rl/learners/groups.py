@@ -76,14 +76,20 @@ def stack_groups(
 
     Rewards gain the axis `learner`: the agents if each learns from its own, or else the one team.
     """
+    any_shaped = any(each.outcome.shaping is not None for each in rollouts)
 
     def padded(rollout: Rollout, size: Size) -> Rollout:
         outcome, members = rollout.outcome, rollout.observation.members
-        if reward == "own":
-            rewards = pad_to(outcome.reward, (*members.shape[:-1], size.agents))
-        else:
-            rewards = outcome.team_reward(members, reward)[..., None]
-        return pad(replace(rollout, outcome=replace(outcome, reward=rewards, info={})), size, actor)
+
+        def by_learner(values: Array) -> Array:
+            if reward == "own":
+                return jnp.asarray(pad_to(values, (*members.shape[:-1], size.agents)))
+            return replace(outcome, reward=values).team_reward(members, reward)[..., None]
+
+        hints = jnp.zeros_like(outcome.reward) if outcome.shaping is None else outcome.shaping
+        rewards, hints = by_learner(outcome.reward), by_learner(hints) if any_shaped else None
+        stackable = replace(outcome, reward=rewards, info={}, shaping=hints)
+        return pad(replace(rollout, outcome=stackable), size, actor)
 
     def stacked(group: Group) -> Rollout:
         members = (padded(rollouts[task], group.size) for task in group.tasks)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,33 +27,42 @@ from ma2rl.learners.segments import Segments
 from ma2rl.learners.settings import ReplaySettings
 from ma2rl.store.buffer import ReplayBuffer, bytes_of
 from ma2rl.training.limits import GIB
-from ma2rl.training.step import TrainState, update
+from ma2rl.training.step import TrainState, shaped, update
 
 Learned = tuple[Any, Metrics]
 
 
-def rounds_and_segments(learn: LearnSettings, copies: int, devices: int) -> tuple[int, int]:
-    """An update's rounds, each with fresh targets, and a round's segments of each task.
+class Rounds(NamedTuple):
+    """An update learns from `epochs` times as many steps as it plays, as PPO's does.
 
-    So an update learns from `epochs` times as many steps as it plays, as PPO's does.
+    A large one does so in rounds, each with a sample and targets of its own.
     """
-    rounds = math.gcd(copies // devices, learn.minibatches)
-    return rounds, learn.epochs * copies // rounds
+
+    number: int
+    segments: int
+    """Of each task, in one round."""
+    gradient_steps: int
+
+    @staticmethod
+    def of(learn: LearnSettings, copies: int, devices: int) -> "Rounds":
+        number = math.gcd(copies // devices, learn.minibatches)
+        return Rounds(number, *(learn.epochs * x // number for x in (copies, learn.minibatches)))
 
 
 def replay(
-    rounds: int,
+    rounds: Rounds,
     config: UpdateConfig,
     state: TrainState,
     sample: Sequence[Segments],
     index: Int[Array, ""],
 ) -> Learned:
-    """One round. Its segments are normalised as the newest rollout was."""
+    """One round. Its segments are shaped and normalised as the newest rollout is."""
     statistics = [each.statistics(x) for each, x in zip(sample, state.statistics, strict=True)]
-    _, experience = preprocess(config, state.scaling, statistics, [x.rollout for x in sample])
-    learn, envs = config.settings, experience[0].batch.done.shape[1]
-    learn = replace(learn, envs=envs, minibatches=learn.epochs * learn.minibatches // rounds)
-    return update(replace(config, settings=learn), state, experience, index)
+    rollouts = shaped(config, state, [each.rollout for each in sample])
+    _, experience = preprocess(config, state.scaling, statistics, rollouts)
+    one_pass = {"envs": rounds.segments, "epochs": 1, "minibatches": rounds.gradient_steps}
+    config = replace(config, settings=replace(config.settings, **one_pass))  # type: ignore[arg-type]
+    return update(config, state, experience, index)
 
 
 class Replaying:
@@ -61,32 +70,27 @@ class Replaying:
         self,
         config: UpdateConfig,
         seeds: Sequence[int],
-        sizes: tuple[int, int],
+        rounds: Rounds,
         state: TrainState,
         shapes: Sequence[Segments],
         compile_: Callable[..., Program],
     ) -> None:
-        """`sizes` are from `rounds_and_segments`, and `shapes` are those of a step's segments."""
-        self._seeds, (self._rounds, self._segments), self._groups = seeds, sizes, config.groups
-        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes)
-        played = bytes_of(
-            [x for x, group in zip(own, self._groups, strict=True) if not group.offline]
-        )
-        capacity = _capacity(config, played)
-        self.most_bytes = (
-            len(seeds) * played * min(capacity, config.total_steps // config.steps_per_update)
-        )
-        # Recorded play is read afresh for each update, so all of it serves from the start.
-        capacities = [1 if each.offline else capacity for each in self._groups]
-        self._buffers = [list(map(ReplayBuffer, own, capacities)) for _ in seeds]
+        """`shapes` are those of a step's segments, by group."""
+        self._seeds, self._rounds = seeds, rounds
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes)
+        self._played = [at for at, group in enumerate(config.groups) if not group.offline]
+        rollout_bytes = bytes_of([self._shapes[at] for at in self._played])
+        self._capacity = _capacity(config, rollout_bytes)
+        self.most_bytes = len(seeds) * self._capacity * rollout_bytes
         self._thread = ThreadPoolExecutor(1)
         self._begun: Future[Learned] | None = None
 
         def sampled(like: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*like.shape[:2], sizes[1], *like.shape[3:]), like.dtype)
+            seed, time, _, *rest = like.shape
+            return jax.ShapeDtypeStruct((seed, time, rounds.segments, *rest), like.dtype)
 
         self._program = compile_(
-            functools.partial(replay, self._rounds),
+            functools.partial(replay, rounds),
             (SHARED, split_of(state), BY_TIME_AND_ENV, SHARED),
             (split_of(state.learner), SHARED),
             *(state, jax.tree.map(sampled, shapes), np.zeros(len(seeds), np.int32)),
@@ -94,8 +98,7 @@ class Replaying:
 
     def kept(self, seed_index: int) -> list[ReplayBuffer]:
         """The buffers that a checkpoint needs."""
-        pairs = zip(self._buffers[seed_index], self._groups, strict=True)
-        return [buffer for buffer, group in pairs if not group.offline]
+        return [self._buffers[seed_index][at] for at in self._played]
 
     def begin(self, config: UpdateConfig, state: TrainState) -> None:
         """Learn from the earlier rollouts, while simulators play this one."""
@@ -105,22 +108,34 @@ class Replaying:
     def __call__(
         self, config: UpdateConfig, state: TrainState, segments: Sequence[Segments]
     ) -> Learned:
-        begun, self._begun = self._begun, None
-        learned, segments = begun and begun.result(), jax.device_get(segments)
-        for index, own in enumerate(self._buffers):
-            for buffer, each in zip(own, segments, strict=True):
-                buffer.add(_updates(state), take(each, index))
-        return learned or self._learned(config, state)
+        if self._begun is None:
+            self._add(state, segments)
+            return self._learned(config, state)
+        learned, self._begun = self._begun.result(), None
+        self._add(state, segments)
+        return learned
 
     def close(self) -> None:
         self._thread.shutdown()
 
+    @functools.cached_property
+    def _buffers(self) -> list[list[ReplayBuffer]]:
+        """By seed and group. Recorded play is read afresh for each update, so all of it serves."""
+        capacities = [self._capacity if x in self._played else 1 for x in range(len(self._shapes))]
+        return [list(map(ReplayBuffer, self._shapes, capacities)) for _ in self._seeds]
+
+    def _add(self, state: TrainState, segments: Sequence[Segments]) -> None:
+        segments = jax.device_get(segments)
+        for index, own in enumerate(self._buffers):
+            for buffer, each in zip(own, segments, strict=True):
+                buffer.add(_updates(state), take(each, index))
+
     def _learned(self, config: UpdateConfig, state: TrainState) -> Learned:
         rngs = [np.random.default_rng([x, Stream.REPLAY, _updates(state)]) for x in self._seeds]
         results = []
-        for index in range(self._rounds):
+        for index in range(self._rounds.number):
             sample = stack(
-                tuple(buffer.sample(self._segments, rng) for buffer in own)
+                tuple(buffer.sample(self._rounds.segments, rng) for buffer in own)
                 for own, rng in zip(self._buffers, rngs, strict=True)
             )
             learner, metrics = self._program(config, state, sample, np.full(len(rngs), index, "i4"))
@@ -138,7 +153,8 @@ def _capacity(config: UpdateConfig, rollout_bytes: int) -> int:
             f"One rollout takes {rollout_bytes / GIB:.2g} GiB, and buffer_gib is "
             f"{settings.buffer_gib:g}. Raise that, or lower envs or horizon."
         )
-    return min(math.ceil(settings.buffer_steps / config.steps_per_update), fitting)
+    steps = min(settings.buffer_steps, config.total_steps)
+    return min(math.ceil(steps / config.steps_per_update), fitting)
 
 
 def _updates(state: TrainState) -> int:

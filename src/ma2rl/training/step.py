@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
 from ma2rl.core.agent_ids import layout_with_ids, with_ids
-from ma2rl.core.columns import as_read
+from ma2rl.core.columns import as_read, joined_views
 from ma2rl.core.network import Network
 from ma2rl.core.spaces import can_act
 from ma2rl.core.trees import over, zero_where
@@ -153,10 +153,12 @@ def prepare(
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
 
     progress = _steps(config, state) / config.total_steps
-    rollouts = [_shaped(_as_read(tasks, state.scaling, each), progress) for each in rollouts]
+    rollouts = [_as_read(tasks, state.scaling, each) for each in rollouts]
     groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
     experience: Sequence[Any]
-    statistics, experience = preprocess(config, state.scaling, state.statistics, groups, bonus)
+    statistics, experience = preprocess(
+        config, state.scaling, state.statistics, shaped(config, state, groups), bonus
+    )
     if config.learner.replays:
         experience = tuple(map(Segments.of, groups, state.statistics))
 
@@ -184,6 +186,18 @@ def update(
     steps, key = _steps(config, state), _keys(state, UPDATE_KEY)
     key = key if round_ is None else jax.random.fold_in(key, round_)
     return config.learner.update(config, state.learner, experience, steps, key)
+
+
+def shaped(config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """With as much of any shaping in their rewards as is left by now."""
+    share = jnp.maximum(1 - _steps(config, state) / config.total_steps / SHAPED_SHARE, 0)
+
+    def added(outcome: Outcome) -> Outcome:
+        if outcome.shaping is None:
+            return outcome
+        return replace(outcome, reward=outcome.reward + share * outcome.shaping, shaping=None)
+
+    return [replace(each, outcome=added(each.outcome)) for each in rollouts]
 
 
 def behaviour(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> Behaviour:
@@ -324,6 +338,7 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
 
     def read(seen: Observation) -> Observation:
         seen = as_read(seen, tasks.layout)
+        seen = replace(seen, state=joined_views(seen, tasks.layout))
         if seen.state is None or seen.state.shape[-1] != size:
             origin = scaling.of_state.origin if scaling and scaling.of_state else 0.0
             blank = origin + jnp.zeros((*seen.alive.shape[:-1], size))
@@ -332,13 +347,6 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
 
     now, following = read(rollout.observation), read(rollout.successor)
     return replace(rollout, observation=now, successor=following)
-
-
-def _shaped(rollout: Rollout, progress: Float[Array, ""]) -> Rollout:
-    if (outcome := rollout.outcome).shaping is None:
-        return rollout
-    reward = outcome.reward + outcome.shaping * jnp.maximum(1 - progress / SHAPED_SHARE, 0)
-    return replace(rollout, outcome=replace(outcome, reward=reward, shaping=None))
 
 
 def _actor_statistics(actor: Network, groups: Sequence[Rollout]) -> Metrics:

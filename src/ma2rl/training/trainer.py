@@ -37,7 +37,7 @@ from ma2rl.store import Policy
 from ma2rl.store.buffer import ReplayBuffer
 from ma2rl.training.job import FamilyJob
 from ma2rl.training.limits import check_buffers_fit, check_programs_fit
-from ma2rl.training.replaying import Replaying, rounds_and_segments
+from ma2rl.training.replaying import Replaying, Rounds
 from ma2rl.training.rollout import initial_runners
 from ma2rl.training.self_play import initial_pool
 from ma2rl.training.step import (
@@ -80,8 +80,8 @@ class Trainer:
         self._replaying: Replaying | None = None
         self._copies = [self._tasks.copies] * len(sources)
         if replays := self._config.learner.replays:
-            self._replay_sizes = rounds_and_segments(learn, self._tasks.copies, self.devices)
-            self._copies[len(job.envs) :] = [self._replay_sizes[1]] * len(job.recorded)
+            self._rounds = Rounds.of(learn, self._tasks.copies, self.devices)
+            self._copies[len(job.envs) :] = [self._rounds.segments] * len(job.recorded)
 
         hosted = {task: env for task, env in enumerate(sources) if isinstance(env, HostEnv)}
         self._simulators = Simulators(list(hosted.values()), len(seeds) * self._tasks.copies, run)
@@ -214,7 +214,7 @@ class Trainer:
         outputs: Any = split_of(replace(state, learner=None)), experience, SHARED
         prepare = self._program(pure.prepare, (*inputs, by_step), outputs, state, tuple(rollouts))
         if replays:
-            given = self._seeds, self._replay_sizes, state, prepare.shapes[1]
+            given = self._seeds, self._rounds, state, prepare.shapes[1]
             self._replaying = Replaying(self._config, *given, self._program)
             return Stages(plays, prepare, self._replaying)
         outputs = split_of(state.learner), SHARED

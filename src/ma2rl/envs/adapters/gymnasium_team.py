@@ -66,15 +66,17 @@ class GymnasiumTeam:
             # The team's, and so the sum of theirs.
             reward = [reward / len(acted)] * len(self.possible_agents)
         told = self.by_agent("reward", reward), self.flags(terminated), self.flags(truncated)
-        if (
-            acted is not self.possible_agents
-        ):  # What a list holds for an agent that has ended is void.
+        if self._some_ended:  # What a list holds for those is void.
             told = tuple({agent: each.get(agent) for agent in acted} for each in told)  # type: ignore[assignment]
         rewards, terminated, truncated = told
         if any(terminated.values()) or any(truncated.values()):
             self.agents = [agent for agent in acted if not (terminated[agent] or truncated[agent])]
         observations, infos = self.named(observation, info)
         return observations, rewards, terminated, truncated, infos
+
+    @property
+    def _some_ended(self) -> bool:
+        return len(self.agents) < len(self.possible_agents)
 
     def flags(self, given: Any) -> dict[Agent, bool]:
         """From a flag for each agent, or one for the team."""
@@ -128,7 +130,7 @@ class GymnasiumTeam:
 
     def joined(self, actions: ByAgent) -> Any:
         """As the environment takes them."""
-        if self.agents is not self.possible_agents:
+        if self._some_ended:
             actions = self.filled(actions, self.possible_agents)
         in_order = [actions[agent] for agent in self.possible_agents]
         if not self._is_team:

@@ -72,7 +72,7 @@ class Observed:
 def read_image(image: Image, given: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
     """As it is kept. `ValueError` if it does not fit."""
     pixels = np.asarray(given).reshape(*batch, *image.shape)
-    if image.dtype == "uint8" and pixels.dtype != np.uint8:
+    if image.dtype == "uint8" and pixels.dtype.kind not in "iub":
         with np.errstate(invalid="ignore"):
             if (pixels.astype(np.uint8) != pixels).any():
                 raise ValueError(f"{image.name} is of uint8, and holds other numbers")
@@ -147,7 +147,7 @@ def _options(leaf: _Leaf) -> np.ndarray:
 def _encoded(leaf: _Leaf, values: Any, batch: tuple[int, ...]) -> np.ndarray:
     """With any category as flags."""
     if leaf.kind in LEAVES[:2]:
-        return np.asarray(values, np.float32)
+        return np.asarray(values).astype(leaf.space.dtype, copy=False)  # As `flatten` does
     if leaf.kind not in LEAVES:
         from gymnasium.spaces import flatten
 

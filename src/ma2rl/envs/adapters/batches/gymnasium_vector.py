@@ -35,7 +35,8 @@ class GymnasiumVector(BatchedEnv):
         self.metadata = {**env.metadata, "name": name}
         mode = self.metadata.get("autoreset_mode")
         self._mode = getattr(mode, "value", mode) or "NextStep"
-        if self._mode == "NextStep" and self._holds_envs and inner is env:
+        # Before Gymnasium 1.1 there is no mode, and no way to reset one copy.
+        if mode and self._mode == "NextStep" and self._holds_envs and inner is env:
             self._mode = "Disabled"  # Reset before its next step, a copy does not reset again.
         self.restarts = self._mode == "Disabled"
 
@@ -52,7 +53,9 @@ class GymnasiumVector(BatchedEnv):
             rewards = rewards.repeat(len(in_order), axis=1) / len(in_order)
         seen = self._following = self._seen(observations, infos)
         if finals := {copy: infos["final_obs"][copy] for copy in _holders(infos, "final_obs")}:
-            seen = self._seen(with_finals(observations, finals), infos.get("final_info", {}))
+            last = self._seen(with_finals(observations, finals), infos.get("final_info", {}))
+            others = self._following.infos
+            seen = Seen(last.observations, lambda at: (last.infos if at in finals else others)(at))
         return Stepped(seen, rewards, terminated, truncated)
 
     def restart(self, ended: np.ndarray, seeds: Seeds) -> Seen | None:

@@ -49,20 +49,21 @@ class Batched(VectorSimulator):
 
     def advance(self, actions: np.ndarray, seeds: np.ndarray, abandon: np.ndarray) -> Reports:
         seeds = np.pad(seeds, (0, len(self._all) - len(seeds)), constant_values=NO_EPISODE)
-        reports, ended, playing = Reports(), ~self._playing, self._playing.copy()
+        played, wanted = self._playing, seeds != NO_EPISODE
         self._all["outcome"] = np.zeros((), self._all["outcome"].dtype)
-        if playing.any():
+        if played.any():
             reports, ended = self._step(actions)
             ended[: len(abandon)] |= abandon
-        self._playing = np.where(ended, (seeds != NO_EPISODE) & (playing | ~playing.any()), playing)
+            self._playing = played & (wanted | ~ended)
+        else:  # A round begins, with every copy that has a seed.
+            reports, ended, self._playing = Reports(), ~played, wanted
         if self._playing.any() and ended.any():
-            self._begin(ended, seeds.clip(0), together=bool((ended | ~playing).all()))
+            self._begin(ended, seeds.clip(0), together=bool((ended | ~played).all()))
+        idle = ~(played | self._playing)
         self.records[:] = self._all[: len(self.records)]
-        self.records[~(playing | self._playing)[: len(self.records)]] = np.zeros(
-            (), self._all.dtype
-        )
+        self.records[idle[: len(self.records)]] = np.zeros((), self._all.dtype)
         self._heartbeat()
-        return {copy: numbers for copy, numbers in reports.items() if playing[copy]}
+        return {copy: numbers for copy, numbers in reports.items() if played[copy]}
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # As for one copy
