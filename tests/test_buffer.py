@@ -128,14 +128,15 @@ def test_a_whole_rollout_is_played_while_an_update_runs(retrace):
             return super().step(actions)
 
     def wait():
-        waits.append(played.wait(60) if waits else None)
+        waits.append(played.wait(30) if waits else None)
 
     def waiting(*given):
         io_callback(wait, None)
         return update(*given)
 
     retrace(replaying, "update", waiting)
-    ma2rl.train(Counted, algo="qmix", steps=64, in_process=True, progress=False, **TINY)
+    settings = TINY | {"minibatches": 1, "in_process": True, "progress": False}
+    ma2rl.train(Counted, algo="qmix", steps=64, **settings)
     assert waits == [None, True]
 
 
@@ -151,7 +152,7 @@ def test_qmix_learns_on_a_simulator_and_a_larger_team_plays():
 @optimised()
 def test_recorded_play_teaches_what_random_play_never_finds(tmp_path):
     task, data = "test_buffer:Lock", tmp_path / "data"
-    ma2rl.record(lamps.name_it, task, data, episodes=200, in_process=True)
+    ma2rl.record(lamps.name_it, task, 200, out=data, in_process=True)
     settings = {"algo": "qmix", "in_process": True, "progress": False, "out": tmp_path / "run"}
     policy = ma2rl.train(task, data=data, steps=1024, **settings)
     assert metrics(tmp_path / "run")[-1]["steps"] == 1024  # Only the simulator's count.
