@@ -87,8 +87,8 @@ def stack_groups(
             return replace(outcome, reward=values).team_reward(members, reward)[..., None]
 
         hints = jnp.zeros_like(outcome.reward) if outcome.shaping is None else outcome.shaping
-        rewards, hints = by_learner(outcome.reward), by_learner(hints) if any_shaped else None
-        stackable = replace(outcome, reward=rewards, info={}, shaping=hints)
+        rewards, shaping = by_learner(outcome.reward), by_learner(hints) if any_shaped else None
+        stackable = replace(outcome, reward=rewards, info={}, shaping=shaping)
         return pad(replace(rollout, outcome=stackable), size, actor)
 
     def stacked(group: Group) -> Rollout:

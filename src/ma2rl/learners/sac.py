@@ -5,11 +5,11 @@ Entropy is in the actor's loss and not in the targets (Ball et al. 2023), so it 
 end an episode early or late.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Network
@@ -35,7 +35,7 @@ class SoftActorCritic(OffPolicy):
     actions, squashes, critic_outputs = "real", True, CRITICS
 
     def further_weights(self) -> Parts:
-        return {"temperature": parameter(math.log(FIRST_TEMPERATURE))}
+        return {"temperature": parameter(np.log(FIRST_TEMPERATURE))}
 
     def value(
         self,
@@ -61,7 +61,7 @@ class SoftActorCritic(OffPolicy):
         temperature = frozen(jnp.exp(parts["temperature"]))
         policy_loss = -batch.mean_over_learners(values.min(0)) - temperature * entropy  # Eq. 9
 
-        wanted = batch.mean_over_agents(ENTROPY_PER_ELEMENT * action.shape[-1])
+        wanted = batch.mean_over_agents(jnp.full_like(action, ENTROPY_PER_ELEMENT).sum(-1))
         loss = value_loss + policy_loss + parts["temperature"] * frozen(entropy - wanted)  # Eq. 18
         metrics = {"value_loss": value_loss, "policy_loss": policy_loss}
         metrics |= {"entropy": entropy, "temperature": temperature}

@@ -43,9 +43,8 @@ def critic_scores(
     pooled = over(axes - 1, critic.pool)(own, views.visible[..., 0])
     if selfish:
         pooled = jax.tree.map(lambda x, y: x + jax.lax.stop_gradient(y - x), own, pooled)
-    scores: Array = over(axes, lambda *given: critic.decide(*given, None, None).scores)(
-        views, pooled
-    )
+    output = over(axes, lambda view, percept: critic.decide(view, percept, None, None))
+    scores: Array = output(views, pooled).scores
     return scores
 
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from ma2rl.core.errors import DamagedFileError
+from ma2rl.core.trees import take
 from ma2rl.store.tensors import TensorFormat
 
 BUFFER_FOLDER = "buffer"
@@ -29,11 +30,10 @@ class ReplayBuffer:
 
     def __init__(self, shapes: Any, capacity: int) -> None:
         """It holds `capacity` rollouts, and takes its memory as it fills."""
-        leaves, self._structure = jax.tree.flatten(shapes)
-        self._arrays = [
-            np.zeros((capacity, each.shape[1], each.shape[0], *each.shape[2:]), each.dtype)
-            for each in leaves
-        ]
+        self._arrays = jax.tree.map(
+            lambda x: np.zeros((capacity, x.shape[1], x.shape[0], *x.shape[2:]), x.dtype), shapes
+        )
+        self._envs = jax.tree.leaves(shapes)[0].shape[1]
         self._numbers, self._saved = np.full(capacity, -1), 0
         self._per_file = max(MOST_FILE_BYTES // bytes_of(shapes), 1)
 
@@ -42,15 +42,13 @@ class ReplayBuffer:
 
     def add(self, number: int, rollout: Any) -> None:
         slot = number % len(self._numbers)
-        for array, leaf in zip(self._arrays, jax.tree.leaves(rollout), strict=True):
-            array[slot] = leaf.swapaxes(0, 1)
-        self._numbers[slot] = number
+        self._put(slot, number, jax.tree.map(lambda x: x.swapaxes(0, 1), rollout))
 
     def sample(self, count: int, rng: np.random.Generator) -> Any:
         """A rollout of `count` envs, each drawn evenly from all that it holds."""
         slots = rng.choice(np.flatnonzero(self._numbers >= 0), count)
-        envs = rng.integers(self._arrays[0].shape[1], size=count)
-        return self._structure.unflatten([x[slots, envs].swapaxes(0, 1) for x in self._arrays])
+        envs = rng.integers(self._envs, size=count)
+        return jax.tree.map(lambda x: x[slots, envs].swapaxes(0, 1), self._arrays)
 
     def save(self, folder: Path, updates: int) -> None:
         """Before the checkpoint of so many updates. The one before that keeps its files too."""
@@ -62,7 +60,7 @@ class ReplayBuffer:
         for start in range(max(self._saved, updates - capacity), updates, self._per_file):
             stop = min(start + self._per_file, updates)
             path = folder / f"{start}-{stop}.safetensors"
-            BUFFER_FORMAT.write(path, self._held(np.arange(start, stop) % capacity), {})
+            BUFFER_FORMAT.write(path, take(self._arrays, np.arange(start, stop) % capacity), {})
         self._saved = updates
 
     def restore(self, folder: Path, updates: int) -> bool:
@@ -73,16 +71,16 @@ class ReplayBuffer:
                 continue
             slots = np.array(numbers) % capacity
             try:
-                stored = BUFFER_FORMAT.read_tree(path, self._held(slots))
+                stored = BUFFER_FORMAT.read_tree(path, take(self._arrays, slots))
             except DamagedFileError:
                 continue
-            for array, leaf in zip(self._arrays, jax.tree.leaves(stored), strict=True):
-                array[slots] = leaf
-            self._numbers[slots] = numbers
+            self._put(slots, numbers, stored)
         return bool((self._numbers >= max(updates - capacity, 0)).sum() == min(updates, capacity))
 
-    def _held(self, slots: np.ndarray) -> Any:
-        return self._structure.unflatten([array[slots] for array in self._arrays])
+    def _put(self, slots: Any, numbers: Any, values: Any) -> None:
+        for array, leaf in zip(*map(jax.tree.leaves, (self._arrays, values)), strict=True):
+            array[slots] = leaf
+        self._numbers[slots] = numbers
 
 
 def _files(folder: Path) -> Iterator[tuple[Path, range]]:

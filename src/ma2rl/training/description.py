@@ -71,7 +71,9 @@ def _facts(policy: Policy) -> Iterator[tuple[str, str]]:
     yield "observes", describe_view(layout) + ", and its own id" * blueprint.reads_ids
     if not layout.flat:
         yield "features", _some(layout.features)
-    own = str(layout.action_space or _some(layout.own_actions))
+    names = layout.own_actions
+    numbered = names == tuple(f"action_{index}" for index in range(len(names)))
+    own = str(layout.action_space or (f"one of {len(names):,}" if numbered else _some(names)))
     yield "actions", own + ", and one for each target row" * layout.targeted
     yield "acts", "by sampling" if policy.samples else "greedily"
     yield "can play", _reach(policy)

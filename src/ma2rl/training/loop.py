@@ -133,9 +133,9 @@ class SeedGroup:
         if not run.devices:
             notices.note_idle_cores(self._watcher, self._trainer.devices)
         self._trainer.compile(state)
-        for index, folder in enumerate(each.folder for each in self._writers):
-            if not folder.restore_buffers(self._trainer.buffers(index), self._start):
-                notices.warn_of_lost_buffer(self._watcher, folder.path)
+        for index, writer in enumerate(self._writers):
+            if not writer.folder.restore_buffers(self._trainer.buffers(index), self._start):
+                notices.warn_of_lost_buffer(self._watcher, writer.folder.path)
         # The scores at step 0 wait for the first update, so that a failed start writes nothing.
         unwritten = [self._updates(state, 0)] if made == 0 and (run.eval_tasks or run.data) else []
 

@@ -214,8 +214,9 @@ class Trainer:
         outputs: Any = split_of(replace(state, learner=None)), experience, SHARED
         prepare = self._program(pure.prepare, (*inputs, by_step), outputs, state, tuple(rollouts))
         if replays:
-            given = self._seeds, self._rounds, state, prepare.shapes[1]
-            self._replaying = Replaying(self._config, *given, self._program)
+            self._replaying = Replaying(
+                self._config, self._seeds, self._rounds, state, prepare.shapes[1], self._program
+            )
             return Stages(plays, prepare, self._replaying)
         outputs = split_of(state.learner), SHARED
         update = self._program(
