@@ -94,7 +94,7 @@ def test_the_page_plays_to_its_end_and_shows_a_name_as_text(tmp_path):
         assert name in page.inner_text("h1")
         first = page.get_attribute("#picture", "src")
         page.click("#play")
-        page.wait_for_function("document.getElementById('play').textContent === 'Play'")
-        assert page.input_value("#scrubber") == str(lamps.STEPS)
+        page.get_by_text(f"Step {lamps.STEPS} of").wait_for()
+        assert page.inner_text("#play") == "Play"
         assert page.get_attribute("#picture", "src") != first
         assert page.evaluate("document.getElementById('picture').naturalWidth") > 300

@@ -167,7 +167,6 @@ def test_check_env_measures_what_is_hidden(capsys):
     [
         ("dice=own", None),
         ("dice=numpy", None),
-        ("dice=shared", "scores will depend on --workers"),
         ("dice=unseeded", "two episodes with one seed differ"),
         ("order=nearest", "rows seem to be reordered"),
         ("order=shuffled", "rows seem to be reordered"),
@@ -179,6 +178,11 @@ def test_check_env_notes_what_would_mislead(options, note, capsys):
     assert "mean return -0.001300" in out
     assert out.count("Note: ") == bool(note)
     assert note is None or note in out
+
+
+def test_check_env_notes_copies_that_share_a_generator(capsys):
+    assert command("check-env", "zoo:Drift,dice=shared") == 0
+    assert "Note: a second copy in the same process" in capsys.readouterr().out
 
 
 def test_check_env_does_not_take_new_entities_for_reordered_rows(capsys):
