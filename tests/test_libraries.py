@@ -105,15 +105,15 @@ def test_a_jaxmarl_policy_resumes_exactly_and_scores_in_the_library_what_it_does
     assert abs(score.return_mean - returns.mean()) < margin < abs(score.return_mean) / 2
 
 
-def test_a_flat_view_is_the_librarys_observation_and_a_flag_for_the_agent():
+def test_a_flat_view_is_the_librarys_observation_in_its_kinds_columns():
     task = "mpe2.simple_speaker_listener_v4:parallel_env"
     theirs = own_copy(task)
     observations, _ = theirs.reset(seed=3)
     speaker, listener = observations["speaker_0"], observations["listener_0"]
     with simulator_of(task) as (_, simulator):
         seen = simulator.reset(3)
-        np.testing.assert_array_equal(seen.entities[0, 0], [*speaker, *0 * listener, 1, 0])
-        np.testing.assert_array_equal(seen.entities[1, 0], [*0 * speaker, *listener, 0, 1])
+        np.testing.assert_array_equal(seen.entities[0, 0], [*speaker, *0 * listener])
+        np.testing.assert_array_equal(seen.entities[1, 0], [*0 * speaker, *listener])
         np.testing.assert_array_equal(seen.state, theirs.state())
         # The speaker's three words, then the listener's five moves.
         assert seen.action_mask.tolist() == [[True] * 3 + [False] * 5, [False] * 3 + [True] * 5]
@@ -156,10 +156,9 @@ def test_nested_spaces_are_flattened_by_gymnasium_and_a_mask_is_read_from_the_in
 @pytest.mark.parametrize(
     "source, words",
     [
-        (lambda: Nested(spaces.Box(0, 255, (84, 84, 3), np.uint8)), "21,168 numbers.*4,096.*pixel"),
-        (lambda: Nested(spaces.Sequence(spaces.Discrete(2))), "cannot flatten"),
-        (lambda: gymnasium.make_vec("CartPole-v1"), "vector environment"),
-        (dict, "PettingZoo, Gymnasium, JaxMARL or Jumanji"),
+        (lambda: Nested(spaces.Box(0, 255, (21_168,), np.uint8)), "21,168 numbers.*4,096.*axes"),
+        (lambda: Nested(spaces.Graph(spaces.Discrete(2), None)), "no fixed length"),
+        (dict, "PettingZoo, Gymnasium, .* or Jumanji"),
         ("gym:Foraging-0x0-v3", "gym:package:ID"),
         ("gym:CartPole-v1,entity_rows=true", r"shape \[4\] is not a table"),
         ("jaxmarl:MPE_simple_referenc_v3", "Did you mean 'MPE_simple_reference_v3'"),
@@ -260,12 +259,6 @@ def test_hanabis_legal_moves_are_its_mask():
     assert not translator.may_lack_masks
 
 
-def test_a_flat_view_has_no_replay(tmp_path, capsys):
-    how = ("--task", "gym:CartPole-v1", "--in-process", "--out", tmp_path / "a.html")
-    assert command("replay", "scripted:random", *how) == 2
-    assert "flat view" in capsys.readouterr().err
-
-
 def test_a_jumanji_team_gets_its_own_views_and_masks():
     from jumanji.environments.routing import lbf
 
@@ -289,7 +282,7 @@ def test_a_gymnasium_teams_rewards_are_summed_and_a_pettingzoo_teams_averaged():
 @pytest.mark.parametrize(
     "task, phrases",
     [
-        ("gym:CartPole-v1", ["from Gymnasium", "flat view of 4", "transfer  no", "EntityWrapper"]),
+        ("gym:CartPole-v1", ["from Gymnasium", "flat view of 4", "transfer  yes", "EntityWrapper"]),
         ("gym:lbforaging:Foraging-5x5-2p-1f-v3", ["2: agent_0, agent_1", "the sum", "as lbf:"]),
         (f"{KNIGHTS},max_cycles=2,num_knights=0,num_archers=1", ["=0,entity_rows=true"]),
         (f"{KNIGHTS},max_cycles=2,num_knights=0,num_archers=1,entity_rows=true", ["transfer  yes"]),

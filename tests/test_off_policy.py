@@ -32,8 +32,7 @@ from ma2rl.core.spaces import Box
 from ma2rl.core.trees import merge_axes, take
 from ma2rl.learners.advantages import ValueNormaliser
 from ma2rl.learners.base import UpdateConfig
-from ma2rl.learners.q_lambda import UTILITY_UNIT
-from ma2rl.learners.qmix import MIXING_WEIGHTS, QMix, mixed
+from ma2rl.learners.qmix import MIXING_WEIGHTS, UTILITY_UNIT, QMix, mixed
 from ma2rl.learners.sac import ENTROPY_PER_ELEMENT, FIRST_TEMPERATURE, SoftActorCritic
 from ma2rl.learners.unroll import critic_scores
 from ma2rl.nn.actions import distribution

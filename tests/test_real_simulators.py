@@ -135,7 +135,11 @@ def test_storm_gives_each_agent_its_own_grid(name):
     jaxmarl = pytest.importorskip("jaxmarl")
     env, key = make_env(f"jaxmarl:{name},num_inner_steps=5,num_outer_steps=1"), jax.random.key(0)
     given, _ = jaxmarl.make(name).reset(key)
-    grids = given if name == "storm" else [given[agent]["observation"] for agent in range(2)]
+    grids = {
+        "storm": lambda: given["observations"],
+        "storm_2p": lambda: [given[agent]["observation"] for agent in range(2)],
+        "storm_np": lambda: given,
+    }[name]()
     (ours,) = env.observe(key, env.reset(key)).images.values()
     np.testing.assert_array_equal(ours[:2], np.asarray(grids)[:2])
     ma2rl.train(f"jaxmarl:{name},num_inner_steps=5,num_outer_steps=1", team="*", **BRIEF)
@@ -163,7 +167,7 @@ class Hinted(ma2rl.Env):
         return 0
 
     def observe(self, key, state):
-        return ma2rl.Observation.of_team(jnp.ones((1, 1, 1)), True)
+        return ma2rl.Observation.of_team(jax.random.normal(key, (1, 1, 1)), True)
 
     def step(self, key, state, actions):
         return state, ma2rl.Outcome(actions[0], True, False, False, shaping=3 * (1 - actions[0]))

@@ -20,7 +20,6 @@ from ma2rl.core.trees import merge_axes
 from ma2rl.learners.advantages import ValueNormaliser
 from ma2rl.learners.base import UpdateConfig
 from ma2rl.learners.groups import Group
-from ma2rl.learners.q_lambda import UTILITY_UNIT
 from ma2rl.nn.actions import epsilon_greedy
 
 gym = pytest.importorskip("gymnasium.spaces")
@@ -234,7 +233,7 @@ def test_q_lambda_pulls_the_taken_actions_value_to_pengs_target(reward):
     batch, losses = learned_from(rollouts, ma2rl.QLambda(), reward=reward, truncation="bootstrap")
 
     def joint(utilities, seen):
-        bias, utilities = scores(NETWORKS.critic, seen)[..., 0], UTILITY_UNIT * utilities
+        bias = scores(NETWORKS.critic, seen)[..., 0]
         if reward == "own":
             return utilities + bias
         shares = utilities + bias / seen.alive.sum(-1, keepdims=True).clip(1)

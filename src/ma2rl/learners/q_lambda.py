@@ -22,10 +22,6 @@ from ma2rl.learners.settings import QSettings
 from ma2rl.learners.sgd import Loss, initial_optimisers, learning_rates, minibatches, minimise
 from ma2rl.learners.unroll import step_critic, step_without_noise, unroll, unroll_critic
 
-# One action moves a value, whose deviation is 1, by little. In a unit of 1, each step of Adam would
-# move utilities by more than that, and so reshuffle the greedy actions.
-UTILITY_UNIT = 0.1
-
 ByAgent = Float[Array, "*batch agent"]
 Utilities = Float[Array, "*batch agent action"]
 
@@ -106,6 +102,6 @@ def taken_utility(utilities: Utilities, action: Int[Array, "*batch agent"]) -> B
 def _mixed(
     config: UpdateConfig, utilities: ByAgent, bias: ByAgent, alive: Bool[Array, "*batch agent"]
 ) -> Values:
-    utilities = jnp.where(alive, UTILITY_UNIT * utilities, 0.0)
+    utilities = jnp.where(alive, utilities, 0.0)
     total = utilities if config.by_agent else utilities.sum(-1, keepdims=True)
     return total + team_value(config, bias, alive)

@@ -90,6 +90,8 @@ class JaxMarl(Game):
         agents = list(self.action_spaces)
         if isinstance(values, Mapping) and all(agent in values for agent in agents):
             return {agent: values[agent] for agent in agents}
+        if self.family == "InTheGrid" and isinstance(values, Mapping):  # Its agent axis is last.
+            values = {**values, "inventory": values["inventory"].T}
         if isinstance(values, tuple | list) and len(values) == len(agents):
             return dict(zip(agents, values, strict=True))
         if {jnp.shape(each)[:1] for each in jax.tree.leaves(values)} == {(len(agents),)}:
