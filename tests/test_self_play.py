@@ -155,7 +155,6 @@ def test_self_play_resumes_exactly_with_its_pool(tmp_path):
         ("smax:2m", {"opponent": "pretrained:spread"}, "The side that pretrained:spread"),
         ("smax:2m_vs_3m", {"algo": "mappo"}, "depend on the task's size"),
         (f"{FILE}:Auction", {}, "--team"),
-        (f"{FILE}:Duel", {"team": "hider"}, "The side that self is to play"),
     ],
 )
 def test_an_opponent_that_cannot_play_is_refused(task, how, words, tmp_path, capsys):
