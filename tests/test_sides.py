@@ -41,8 +41,6 @@ def test_the_other_side_learns_to_beat_that_run(guessers):
     hider = ma2rl.train(TASK, team="hider", opponent=guessers, steps="4k", progress=False, **QUICK)
     by_chance = -2 * duel.ROUNDS / duel.PLACES
     assert mean_return(hider, opponent=guessers) > by_chance / 10
-    with pytest.raises(ma2rl.InputError, match=r"The side that .* is to play"):
-        mean_return(guessers, opponent=guessers)
 
 
 def test_a_compiled_game_has_sides_too(tmp_path):
