@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
 from ma2rl.core.agent_ids import layout_with_ids, with_ids
-from ma2rl.core.columns import as_read
+from ma2rl.core.columns import as_read, joined_views
 from ma2rl.core.network import Network
 from ma2rl.core.spaces import can_act
 from ma2rl.core.trees import over, zero_where
@@ -29,6 +29,7 @@ from ma2rl.learners.breakout import Breakout, Weights, logit_noise
 from ma2rl.learners.groups import by_task, stack_groups
 from ma2rl.learners.normalisation import refitted
 from ma2rl.learners.preprocess import TaskStatistics, preprocess
+from ma2rl.learners.segments import Segments
 from ma2rl.nn import Scaling
 from ma2rl.play.acting import Actor
 from ma2rl.play.base import Behaviour
@@ -146,15 +147,20 @@ def play(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> tu
 def prepare(
     tasks: Tasks, config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]
 ) -> tuple[TrainState, Sequence[Experience], Report]:
-    """What the learner gets, and all of the next state but for its learner and its runners."""
+    """What the learner or its buffer gets, and the next state without its learner and runners."""
     actor, _, pool = _players(tasks, config, state)
     earned, episodes = _episodes(config, state.earned.value, rollouts)
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
 
     progress = _steps(config, state) / config.total_steps
-    rollouts = [_shaped(_as_read(tasks, state.scaling, each), progress) for each in rollouts]
+    rollouts = [_as_read(tasks, state.scaling, each) for each in rollouts]
     groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
-    statistics, experience = preprocess(config, state.scaling, state.statistics, groups, bonus)
+    experience: Sequence[Any]
+    statistics, experience = preprocess(
+        config, state.scaling, state.statistics, shaped(config, state, groups), bonus
+    )
+    if config.learner.replays:
+        experience = tuple(map(Segments.of, groups, state.statistics))
 
     earned, statistics = _after_abandoning(tasks, config, state, earned, statistics)
 
@@ -172,10 +178,26 @@ def prepare(
 
 
 def update(
-    config: UpdateConfig, state: TrainState, experience: Sequence[Experience]
+    config: UpdateConfig,
+    state: TrainState,
+    experience: Sequence[Experience],
+    round_: Int[Array, ""] | None = None,
 ) -> tuple[Any, Metrics]:
     steps, key = _steps(config, state), _keys(state, UPDATE_KEY)
+    key = key if round_ is None else jax.random.fold_in(key, round_)
     return config.learner.update(config, state.learner, experience, steps, key)
+
+
+def shaped(config: UpdateConfig, state: TrainState, rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """With as much of any shaping in their rewards as is left by now."""
+    share = jnp.maximum(1 - _steps(config, state) / config.total_steps / SHAPED_SHARE, 0)
+
+    def added(outcome: Outcome) -> Outcome:
+        if outcome.shaping is None:
+            return outcome
+        return replace(outcome, reward=outcome.reward + share * outcome.shaping, shaping=None)
+
+    return [replace(each, outcome=added(each.outcome)) for each in rollouts]
 
 
 def behaviour(tasks: Tasks, task: int, config: UpdateConfig, state: TrainState) -> Behaviour:
@@ -190,7 +212,8 @@ def _players(
     """The actor of the next rollout and, in self-play, its opponent and the next pool."""
     exploration = config.learner.exploration(_steps(config, state) / config.total_steps)
     network = state.learner.networks.actor
-    actor = Actor(network, state.scaling, tasks.layout, True, exploration, tasks.reads_ids)
+    fixed = tasks.reads_ids, config.learner.squashes
+    actor = Actor(network, state.scaling, tasks.layout, True, exploration, *fixed)
     if state.pool is None:
         return actor, None, None
     pool, opponent = next_opponent(state.pool, actor, state.updates, _keys(state, OPPONENT_KEY))
@@ -230,7 +253,9 @@ def _after_abandoning(
 ) -> tuple[tuple[Array, ...], tuple[TaskStatistics, ...]]:
     """An abandoned episode is in no score, and its env's next one starts from nothing."""
     masks = [_to_abandon(tasks, task, config, state) for task in range(len(earned))]
-    kept = [jnp.ones_like(earned[0]) if mask is None else ~mask for mask in masks]
+    kept = [
+        jnp.ones_like(x) if mask is None else ~mask for x, mask in zip(earned, masks, strict=True)
+    ]
     later = (
         replace(
             own, elapsed=ByEnv(own.elapsed.value * jnp.stack([kept[x] for x in group.tasks], 1))
@@ -265,7 +290,9 @@ def _episodes(
         return later, ended
 
     later, statistics = zip(*map(of_task, earned, rollouts), strict=True)
-    return later, sum_over_devices(jax.tree.map(lambda *x: jnp.stack(x).sum(1), *statistics))
+    return later, sum_over_devices(
+        jax.tree.map(lambda *x: jnp.stack(list(map(jnp.sum, x))), *statistics)
+    )
 
 
 def _logged(rollout: Rollout) -> Outcome:
@@ -311,6 +338,7 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
 
     def read(seen: Observation) -> Observation:
         seen = as_read(seen, tasks.layout)
+        seen = replace(seen, state=joined_views(seen, tasks.layout))
         if seen.state is None or seen.state.shape[-1] != size:
             origin = scaling.of_state.origin if scaling and scaling.of_state else 0.0
             blank = origin + jnp.zeros((*seen.alive.shape[:-1], size))
@@ -319,13 +347,6 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
 
     now, following = read(rollout.observation), read(rollout.successor)
     return replace(rollout, observation=now, successor=following)
-
-
-def _shaped(rollout: Rollout, progress: Float[Array, ""]) -> Rollout:
-    if (outcome := rollout.outcome).shaping is None:
-        return rollout
-    reward = outcome.reward + outcome.shaping * jnp.maximum(1 - progress / SHAPED_SHARE, 0)
-    return replace(rollout, outcome=replace(outcome, reward=reward, shaping=None))
 
 
 def _actor_statistics(actor: Network, groups: Sequence[Rollout]) -> Metrics:
