@@ -29,7 +29,7 @@ SECTIONS = {
     "Playing": ["Policy", "Team"],
     "Recorded play": ["record", "EpisodeWriter"],
     "Environments": [
-        *("EntityWrapper", "Rows", "Env", "Layout", "Geometry", "Size"),
+        *("EntityWrapper", "Rows", "Env", "Layout", "Geometry", "Image", "Size"),
         *("Observation", "Outcome", "spaces"),
     ],
     "Algorithms": [
@@ -40,11 +40,12 @@ SECTIONS = {
 }
 # Where only some of a class's members are promised to stay.
 PUBLIC_MEMBERS = {
-    "Policy": "layout samples by_family act team save",
-    "Env": "layout size has_wins reset observe step enemy_targets",
-    "Layout": "family features own_actions targeted counted geometry action_space own_scores",
-    "Observation": "entities visible present target_rows action_mask alive of_team",
-    "Outcome": "reward terminated truncated won info",
+    "Policy": "layout samples by_family act team save export",
+    "Env": "layout size has_wins reset observe step enemy_targets render",
+    "Layout": "family features own_actions targeted counted geometry action_space images own_scores",
+    "Image": "name shape dtype",
+    "Observation": "entities visible present target_rows action_mask alive images of_team",
+    "Outcome": "reward terminated truncated won info shaping",
     "View": "entities visible present target_rows clock state",
     "Algorithm": "name build presets any_size settings objective loss_weights loss_steps",
     **dict.fromkeys(("EntityWrapper", "LayerSettings", "EntityCritic", "PPO", "QLambda"), ""),
