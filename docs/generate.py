@@ -42,7 +42,8 @@ SECTIONS = {
 PUBLIC_MEMBERS = {
     "Policy": "layout samples by_family act team save export",
     "Env": "layout size has_wins reset observe step enemy_targets render",
-    "Layout": "family features own_actions targeted counted geometry action_space images own_scores",
+    "Layout": "family features own_actions targeted counted geometry action_space images "
+    "own_scores",
     "Image": "name shape dtype",
     "Observation": "entities visible present target_rows action_mask alive images of_team",
     "Outcome": "reward terminated truncated won info shaping",

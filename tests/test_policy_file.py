@@ -103,7 +103,7 @@ def test_another_programs_weights_are_refused(untrained_file, refusal):
         ({"format": 99}, "format 99"),
         ({"kind": "checkpoint"}, "not a ma2rl policy"),
         ({"checksum": None}, "checksum"),
-        ({"algo": "qmix"}, "qmix"),
+        ({"algo": "qplex"}, "qplex"),
         ({"layout": None}, "layout"),
         ({"model": {"hidden": 10**9}}, "hidden must be"),
         ({"model": {"hidden": 7}}, "is expected"),

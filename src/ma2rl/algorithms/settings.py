@@ -126,6 +126,8 @@ UNREAD_WITH_TRACKS = (
     *("reconstruction_weight", "autoencoder_steps"),
 )
 
+UNREAD_WITH_REPLAY = ("skills",)
+
 # By their titles in the help.
 GROUPS = {
     "network": LayerSettings,

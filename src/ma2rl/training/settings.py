@@ -10,6 +10,7 @@ from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
 from ma2rl.algorithms.settings import (
     PAPER_PRESET,
     READ_WHEN_FLAT,
+    UNREAD_WITH_REPLAY,
     UNREAD_WITH_TRACKS,
     TrackSettings,
     guesses_rows,
@@ -87,7 +88,7 @@ class Settings:
             UNREAD_WITH_TRACKS: built_in and uses_tracks(values),
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
-            ("skills",): run.algo in REPLAYS_FOR.values(),
+            UNREAD_WITH_REPLAY: run.algo in REPLAYS_FOR.values(),
             ("rounds",): run.algo == "pqn-vdn",
             ("squad",): not instance(self.algorithm.objective, values).subsamples_agents,
             ("warmup_updates",): not run.init_from,
