@@ -130,7 +130,7 @@ def test_an_earlier_run_can_be_extended_and_keeps_its_defaults(version, tmp_path
 
 @pytest.mark.parametrize("name", ["families", "self-play"])
 @pytest.mark.long
-def test_an_unfinished_second_run_keeps_all_that_it_learned_and_goes_on(name, tmp_path, capsys):
+def test_an_unfinished_second_run_keeps_all_that_it_learned_and_goes_on(name, tmp_path, capfd):
     """With two families, a range, a breakout and a pool of opponents."""
     pytest.importorskip("jaxmarl")
     run = RunFolder(Path(shutil.copytree(FIXTURES / "format-2" / name, tmp_path / "run")))
@@ -142,7 +142,7 @@ def test_an_unfinished_second_run_keeps_all_that_it_learned_and_goes_on(name, tm
     assert [name for name in lost if not re.search("slots|carries", name)] == []
 
     train(run.path, devices=1)
-    assert "will not match an unbroken one" in capsys.readouterr().err
+    assert "will not match an unbroken one" in capfd.readouterr().err
     assert read_metrics(run.path)[-1]["steps"] == settings.run.steps
 
 

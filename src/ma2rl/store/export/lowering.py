@@ -269,8 +269,13 @@ class _Graph:
     def _unrolled(self, equation: Equation, *xs: Value) -> list[Value] | None:
         """A short loop that gives only its carry, as in a polynomial."""
         params = equation.params
-        first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
-        length, stacks = params["length"], len(equation.outvars) > params["num_carry"]
+        # JAX's versions count a scan's parts differently. What it scans or stacks has another axis.
+        length, body = params["length"], params["jaxpr"]
+        last, carried = (
+            sum(atom.aval.ndim == inner.ndim for atom, inner in zip(*pair, strict=True))
+            for pair in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
+        )
+        first, stacks = last - carried, len(equation.outvars) > carried
         if stacks or not isinstance(length, int) or length > MAX_UNROLLED:
             return None
         carry = list(xs[first:last])
