@@ -72,6 +72,15 @@ def test_each_algorithms_first_policy_acts_as_it_did_even_if_saved_again(path, t
     assert_acts_as_recorded(saved, path.with_suffix(".json"))
 
 
+@pytest.mark.long
+def test_a_second_pqn_run_keeps_its_networks_and_goes_on(tmp_path):
+    run = Path(shutil.copytree(FIXTURES / "format-2" / "pqn", tmp_path / "run"))
+    assert_acts_as_recorded(run, run / "behaviour.json")
+    train(run, steps=96, devices=1)
+    assert read_metrics(run)[-1]["steps"] == 96
+    assert load_policy(run).blueprint.architecture["duelling"] is False
+
+
 @every_format
 def test_the_run_is_finished_and_its_checkpoint_restores(folder, tmp_path, capsys):
     run = RunFolder(Path(shutil.copytree(folder / "run", tmp_path / "run")))

@@ -41,13 +41,15 @@ class CompactASN(Network):
     embed_target: RowEmbedding | None
     target_query: Linear | None
     counted: tuple[int, ...] = eqx.field(static=True)
+    unit: float | None = eqx.field(static=True)
+    """If its scores are utilities and not logits: what they are multiplied by."""
 
     def __init__(
-        self, layout: Layout, settings: LayerSettings, rng: Rng, *, values: bool = False
+        self, layout: Layout, settings: LayerSettings, rng: Rng, *, unit: float | None = None
     ) -> None:
         features, gain = len(layout.features), settings.hidden_gain
         width, heads, hidden = settings.width, settings.heads, settings.hidden
-        self.counted = layout.columns(layout.counted)
+        self.counted, self.unit = layout.columns(layout.counted), unit
         self.embed = RowEmbedding(features, width, rng=rng)
         self.query = Linear(width, heads * width, rng=rng, gain=gain)
         self.context = HiddenLayer((1 + heads) * width + len(self.counted), settings, rng)
@@ -55,7 +57,7 @@ class CompactASN(Network):
             hidden,
             layout.own_scores,
             rng=rng,
-            gain=ACTION_GAIN if values else own_action_gain(settings),
+            gain=ACTION_GAIN if unit else own_action_gain(settings),
         )
         self.embed_target = RowEmbedding(features, width, rng=rng) if layout.targeted else None
         self.target_query = (
@@ -72,7 +74,7 @@ class CompactASN(Network):
         if self.embed_target is not None and self.target_query is not None:
             targets = self.embed_target(view.entities[view.target_rows])
             logits = jnp.concatenate([logits, targets @ self.target_query(context)])
-        return Output(logits, attention=weights.mean(0))
+        return Output(self.unit * logits if self.unit else logits, attention=weights.mean(0))
 
 
 class PublishedASN(Network):

@@ -7,16 +7,17 @@ import jax.numpy as jnp
 
 from ma2rl.algorithms.asn import CompactASN
 from ma2rl.algorithms.base import Algorithm, Presets
-from ma2rl.algorithms.settings import LayerSettings
+from ma2rl.algorithms.critics import shared_critic
+from ma2rl.algorithms.settings import LayerSettings, PQNSettings
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic, Network, Output
 from ma2rl.core.types import CLOCK_DIALS, Layout, Size, View
-from ma2rl.learners.q_lambda import QLambda
+from ma2rl.learners.q_lambda import UTILITY_UNIT, QLambda
 from ma2rl.nn import Linear, Rng
 
 
 class TimeLeft(Network):
-    """All the critic that summed utilities need: no agent sees the clock."""
+    """The least critic that summed utilities need: no agent sees the clock."""
 
     value: Linear
 
@@ -27,14 +28,18 @@ class TimeLeft(Network):
         return Output(self.value(jnp.zeros(CLOCK_DIALS) if view.clock is None else view.clock))
 
 
-def build(layout: Layout, size: Size, settings: LayerSettings, rng: Rng) -> ActorCritic:
+def build(layout: Layout, size: Size, settings: PQNSettings, rng: Rng) -> ActorCritic:
     if settings.layers != "compact":
         raise InputError("pqn-vdn has only our compact layers.")
-    return ActorCritic(CompactASN(layout, settings, rng, values=True), TimeLeft(rng))
+    if not settings.duelling:
+        return ActorCritic(CompactASN(layout, settings, rng, unit=1.0), TimeLeft(rng))
+    # Wang et al. 2016. Utilities then need only say how much better one action is than another.
+    actor = CompactASN(layout, settings, rng, unit=UTILITY_UNIT)
+    return ActorCritic(actor, shared_critic(layout, settings, rng))
 
 
 DEFAULT = {"learning_rate": 1e-3, "gae_lambda": 0.85}
 LAYERS = dataclasses.asdict(LayerSettings())  # The MA2RL paper has no such baseline.
 PRESETS: Presets = {"default": DEFAULT, "paper": LAYERS}
 
-ALGORITHMS = (Algorithm("pqn-vdn", build, PRESETS, objective=QLambda),)
+ALGORITHMS = (Algorithm("pqn-vdn", build, PRESETS, settings=PQNSettings, objective=QLambda),)

@@ -101,6 +101,13 @@ class MaskMASettings(LayerSettings):
     blocks: int = setting(2, "Transformer blocks.", low=1, high=12)
 
 
+@dataclass(frozen=True)
+class PQNSettings(LayerSettings):
+    """For pqn-vdn."""
+
+    duelling: bool = setting(True, "Add a central critic's value of the state to the utilities.")
+
+
 def uses_tracks(values: Mapping[str, Any]) -> bool:
     """Whether a built-in algorithm with these settings acts through `ma2rl.py`."""
     return bool(values.get("tracks")) and values["layers"] == "compact"
@@ -140,6 +147,7 @@ GROUPS = {
     "ma2rl_inference": MA2RLSettings,
     "updet": UPDeTSettings,
     "maskma": MaskMASettings,
+    "pqn": PQNSettings,
 }
 
 PAPER_PRESET: Mapping[str, Any] = {

@@ -1,7 +1,7 @@
 """Peng's Q(λ) without a target network (PQN, arXiv 2407.04811), on summed utilities (VDN).
 
 Its target, r + γ((1 − λ) max Q' + λ G'), is the λ-return of the value max Q. The critic adds a
-term that no action changes, and so tells the sum how much time is left.
+term that no action changes.
 """
 
 import functools
@@ -21,6 +21,10 @@ from ma2rl.learners.ppo import OnPolicyState, team_value, value_error
 from ma2rl.learners.settings import QSettings
 from ma2rl.learners.sgd import Loss, initial_optimisers, learning_rates, minibatches, minimise
 from ma2rl.learners.unroll import step_critic, step_without_noise, unroll, unroll_critic
+
+# One action moves a value, whose deviation is 1, by little. In a unit of 1, each step of Adam would
+# move utilities by more than that, and so reshuffle the greedy actions.
+UTILITY_UNIT = 0.1
 
 ByAgent = Float[Array, "*batch agent"]
 Utilities = Float[Array, "*batch agent action"]

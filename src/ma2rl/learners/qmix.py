@@ -16,15 +16,12 @@ from ma2rl.learners.base import Batch, Inputs, UpdateConfig, Values
 from ma2rl.learners.imitation import imitation_loss
 from ma2rl.learners.off_policy import OffPolicy, Scores
 from ma2rl.learners.ppo import value_error
-from ma2rl.learners.q_lambda import EpsilonGreedy, best_utility, taken_utility
+from ma2rl.learners.q_lambda import UTILITY_UNIT, EpsilonGreedy, best_utility, taken_utility
 from ma2rl.learners.sgd import Loss, Parts
 from ma2rl.learners.unroll import critic_scores, unroll_actor
 from ma2rl.nn import masked_mean
 from ma2rl.nn.actions import distribution
 
-# One action moves a value, whose deviation is 1, by little. In a unit of 1, each step of Adam would
-# move utilities by more than that, and so reshuffle the greedy actions.
-UTILITY_UNIT = 0.1
 MIXING_WIDTH = 16
 MIXING_WEIGHTS = 3 * MIXING_WIDTH + 1
 

@@ -59,7 +59,7 @@ def _blueprint(metadata: dict[str, Any], version: int) -> Blueprint:
             "with --algo file.py:NAME, or algo= in Python."
         )
     fields = algorithm.fields | {"scale_features": FIELDS["scale_features"]}
-    model = upgraded_architecture(metadata["model"], version, fields)
+    model = upgraded_architecture(algorithm.name, metadata["model"], version, fields)
     size = {name: parse_count(name, n, high=MAX_ROWS) for name, n in metadata["size"].items()}
     layout = layout_from_json(metadata["layout"])
     blueprint = Blueprint.of(algorithm, converted(model, fields), layout, Size(**size))

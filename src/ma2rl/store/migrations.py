@@ -22,6 +22,8 @@ IMPLIED_BY_FORMAT_1 = IMPLIED_BY_FORMAT_2 | {
     "squad": 0,
     "breakout": False,
 }
+# And for one algorithm alone.
+IMPLIED_FOR_PQN = {"duelling": False}
 # Nor had format 1 these, whose defaults do what it did.
 LATER_SETTINGS = (
     *("eval_sample", "reward", "team", "opponent"),
@@ -50,9 +52,11 @@ RENAMED_IN_CHECKPOINT = (
 )
 
 
-def upgraded_settings(values: Mapping[str, Any], version: int) -> dict[str, Any]:
+def upgraded_settings(values: Mapping[str, Any], version: int, algo: str = "") -> dict[str, Any]:
+    """`algo` is for `values` that do not name it."""
     implied: dict[int, Any] = {1: IMPLIED_BY_FORMAT_1, 2: IMPLIED_BY_FORMAT_2}
-    return {**implied.get(version, {}), **without_removed_settings(values)}
+    own = IMPLIED_FOR_PQN if version < 3 and values.get("algo", algo) == "pqn-vdn" else {}
+    return {**implied.get(version, {}), **own, **without_removed_settings(values)}
 
 
 def without_removed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,12 +69,13 @@ def without_removed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_architecture(
-    values: Mapping[str, Any], version: int, known: Container[str]
+    algo: str, values: Mapping[str, Any], version: int, known: Container[str]
 ) -> Mapping[str, Any]:
     """A policy of format 1 stored every algorithm's settings."""
-    if version > 1:
+    if version > 2:
         return values
-    return {name: x for name, x in upgraded_settings(values, version).items() if name in known}
+    upgraded = upgraded_settings(values, version, algo)
+    return {name: value for name, value in upgraded.items() if name in known}
 
 
 def fine_tunes_keep_sides(version: int) -> bool:

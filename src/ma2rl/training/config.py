@@ -150,7 +150,8 @@ def complete(
     defaults = first if all(each == first for each in others) else {}
     if defaults_of == 1:
         defaults = format_1_defaults(next(iter(tasks), ""), algorithm.name)
-    shared = upgraded_settings(PAPER_PRESET if preset == "paper" else defaults, max(defaults_of, 2))
+    defaults = PAPER_PRESET if preset == "paper" else defaults
+    shared = upgraded_settings(defaults, max(defaults_of, 2), algorithm.name)
     if sides and fine_tunes_keep_sides(defaults_of):
         values = {**sides, **values}
     # A plug-in's setting may have the name of one of ours, and another meaning.

@@ -89,7 +89,7 @@ class Settings:
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
             UNREAD_WITH_REPLAY: run.algo in REPLAYS_FOR.values(),
-            ("rounds",): run.algo == "pqn-vdn",
+            ("rounds",): run.algo == "pqn-vdn" and not values["duelling"],
             ("squad",): not instance(self.algorithm.objective, values).subsamples_agents,
             ("warmup_updates",): not run.init_from,
             ("imitation", "imitation_weight"): not run.data,
