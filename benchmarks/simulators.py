@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,23 @@ def mamujoco(robot: str = "HalfCheetah", agents: str = "2x3", **options: Any) ->
     from gymnasium_robotics import mamujoco_v1
 
     return mamujoco_v1.parallel_env(robot, agents, **options)
+
+
+def slowed(rate: float = 100) -> Any:
+    """HalfCheetah, at so many steps a second."""
+    return _Slowed(mamujoco(), rate)
+
+
+class _Slowed(BaseParallelWrapper):
+    def __init__(self, env: Any, rate: float) -> None:
+        super().__init__(env)
+        self._seconds = 1 / rate
+
+    def step(self, actions: Any) -> Any:
+        due = time.monotonic() + self._seconds
+        answer = self.env.step(actions)
+        time.sleep(max(due - time.monotonic(), 0))
+        return answer
 
 
 def battle(**options: Any) -> Any:
