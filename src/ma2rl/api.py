@@ -15,7 +15,14 @@ from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count, parse_share
 from ma2rl.core.paths import PathLike, user_path
-from ma2rl.core.settings import MAX_EPISODES, MAX_SEED, RewardMode, RunSettings, checked
+from ma2rl.core.settings import (
+    MAX_EPISODES,
+    MAX_SEED,
+    RewardMode,
+    RunSettings,
+    checked,
+    parse_episodes,
+)
 from ma2rl.envs import Catalogue, TaskSource
 from ma2rl.play.evaluate import Score
 from ma2rl.store import Policy, load_policy
@@ -128,7 +135,7 @@ def load(source: PathLike, *, algo: str | Algorithm | None = None) -> Policy:
 def evaluate(
     policy: Policy | PathLike | BotFunction,
     tasks: Tasks,
-    episodes: int = 256,
+    episodes: int | None = None,
     *,
     seed: int = 0,
     sample: bool | None = None,
@@ -146,7 +153,8 @@ def evaluate(
         policy: A policy, anything that `load` takes, or a script such as "scripted:random".
             Or your own `function(agent, observation)`, itself or as "file.py:function".
         tasks: Names or functions, as for `train`.
-        episodes: Exactly this many are played on each task, each to its end.
+        episodes: Exactly this many are played on each task, each to its end. Without it, 256, or
+            5 on a `sumo:` task.
         seed: Every policy meets the same episodes under one seed.
         sample: Whether to sample actions and latents, as in training, or to act greedily.
             Without it, as the policy's `samples` says.
@@ -167,7 +175,7 @@ def evaluate(
     return scoring.score(
         policy,
         catalogue.names(tasks),
-        episodes=parse_count("episodes", episodes, low=1, high=MAX_EPISODES),
+        episodes=parse_episodes(episodes),
         seed=parse_count("seed", seed, high=MAX_SEED),
         sample=sample,
         reward=reward and checked({"reward": reward})["reward"],

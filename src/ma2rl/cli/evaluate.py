@@ -14,7 +14,7 @@ from ma2rl.cli.tables import print_table
 from ma2rl.core.digits import format_score, format_share, score_formatter
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count
-from ma2rl.core.settings import MAX_EPISODES, MAX_SEED, RewardMode
+from ma2rl.core.settings import MAX_SEED, RewardMode, parse_episodes
 
 if TYPE_CHECKING:
     from ma2rl.play.evaluate import Score
@@ -31,8 +31,8 @@ class Eval:
     mode: ModeFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
-    episodes: Annotated[str, tyro.conf.arg(metavar="N")] = "256"
-    """Episodes for each task."""
+    episodes: Annotated[str | None, tyro.conf.arg(metavar="N")] = None
+    """Episodes for each task. Without it, 256, or 5 on a sumo: task."""
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
     """Every policy meets the same episodes under one seed."""
     reward: RewardMode | None = None
@@ -43,7 +43,7 @@ class Eval:
     """Print a JSON list with an object for each task."""
 
     def run(self) -> None:
-        episodes = parse_count("episodes", self.episodes, low=1, high=MAX_EPISODES)
+        episodes = parse_episodes(self.episodes)
         sample = self.mode.samples()
         seed = parse_count("seed", self.seed, high=MAX_SEED)
         run = self.simulators.settings()

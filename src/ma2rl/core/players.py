@@ -68,6 +68,13 @@ class Random(Script):
         return jax.random.categorical(key, logits)
 
 
+class Ignored(Script):
+    """Stands in where a simulator plays the team itself."""
+
+    def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
+        return observation.action_mask.argmax(-1)
+
+
 class Told(Script):
     """Plays what a user's function chose. That runs in Python before each step."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ma2rl.core.errors import InputError
-from ma2rl.core.fields import converted, fields_of, setting
+from ma2rl.core.fields import converted, fields_of, parse_count, setting
 
 MAX_SEED = 2**32 - 1
 MAX_STEPS = 10**12
@@ -168,3 +168,7 @@ FIELDS = fields_of(RunSettings) | fields_of(LearnSettings)
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Some of the settings of every run, as a person typed them."""
     return converted(values, FIELDS)
+
+
+def parse_episodes(value: object) -> int | None:
+    return None if value is None else parse_count("episodes", value, low=1, high=MAX_EPISODES)

@@ -31,7 +31,7 @@ class Task:
         head, comma, rest = (part.strip() for part in text.partition(","))
         pairs = _split(rest, text) if comma else []
         # A registry's id may have a colon of its own, and so may a path.
-        split = head.partition if re.match(r"(gym|pettingzoo)\s*:", head) else head.rpartition
+        split = head.partition if re.match(r"(gym|pettingzoo|sumo)\s*:", head) else head.rpartition
         family, _, name = (part.strip() for part in split(":"))
         if not (family and name):
             raise InputError(

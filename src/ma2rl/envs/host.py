@@ -1,7 +1,7 @@
 """The environment type for simulators that run on the host, outside compiled code."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,3 +125,5 @@ class HostEnv:
     """Whether a process can hold only one copy."""
     script: Bot | None = None
     """A user's function that plays the team."""
+    own_scripts: Mapping[str, Callable[[], Simulator]] = field(default_factory=dict, hash=False)
+    """By a script's name, for a copy that plays the team itself and ignores actions."""

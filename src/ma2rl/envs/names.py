@@ -41,6 +41,8 @@ def identity(text: str) -> Hashable:
         defaults.add(("reveal", True))
         # spread:03 is spread:3, and a line-up against itself needs no second half.
         name = re.sub(r"^(smacv2_)?(\w+)_vs_\2(_units)?$", r"\1\2\3", task.name.lstrip("0"))
+        if family.name == "sumo":
+            name = str(user_path(task.name).resolve())
         return family.name, name, options - defaults
     file = task.family if task.family.endswith(".py") else f"{task.family.replace('.', '/')}.py"
     return user_path(file).resolve(), task.name, options

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.players import Player, Random, Script
 from ma2rl.core.types import Layout, Observation
-from ma2rl.envs.tasks import spread
+from ma2rl.envs.tasks import spread, sumo
+from ma2rl.play.signal_scripts import LongestQueue, MaxPressure
 
 SCRIPT_PREFIX = "scripted:"
 
@@ -38,11 +39,16 @@ class Greedy(Script):
 
 
 SCRIPTS: dict[str, type[Script]] = {"random": Random, "nearest": Nearest, "greedy": Greedy}
+SIGNAL_SCRIPTS = {"max-pressure": MaxPressure, "longest-queue": LongestQueue}
 
 
 def find_script(name: str, layout: Layout) -> Player:
+    if name in SIGNAL_SCRIPTS and layout == sumo.LAYOUT:
+        return SIGNAL_SCRIPTS[name]()
+    if name in (for_signals := (*SIGNAL_SCRIPTS, *sumo.SUMO_RUNS)):
+        raise InputError(f"scripted:{name} plays only sumo tasks, not {layout.family} tasks.")
     if name not in SCRIPTS:
-        raise unknown("script", name, SCRIPTS)
+        raise unknown("script", name, (*SCRIPTS, *for_signals))
     if name != "random" and layout == spread.CONTINUOUS_LAYOUT:
         raise InputError(f"scripted:{name} chooses among five moves. Leave out continuous=true.")
     if name != "random" and layout != spread.LAYOUT:

@@ -26,6 +26,7 @@ from ma2rl.play.base import Step, episode_keys
 from ma2rl.play.compiled import CompiledSource
 from ma2rl.play.hosted import HostedSource
 from ma2rl.replay import captions
+from ma2rl.signals.scenery import Snapshot
 from ma2rl.training.scoring import Match
 
 MAX_FRAMES = 500
@@ -41,12 +42,16 @@ class Film:
     """A long episode keeps every second frame, or every fourth, and so on, and its last."""
 
     task: str
-    frames: dict[int, bytes] = field(default_factory=dict)
-    """As PNG, by step."""
+    frames: dict[int, Any] = field(default_factory=dict)
+    """By step: a PNG, or else a `Snapshot` of traffic."""
     returns: list[float] = field(default_factory=lambda: [0.0])
     """So far, by step."""
     ending: str | None = None
     stride: int = 1
+
+    @property
+    def shows_traffic(self) -> bool:
+        return isinstance(self.frames[0], Snapshot)
 
     def wants(self, step: int, *, last: bool) -> bool:
         return last or step % self.stride == 0
@@ -60,6 +65,9 @@ class Film:
         if len(self.frames) >= MAX_FRAMES:
             self.stride *= 2
             self.frames = {at: x for at, x in self.frames.items() if at % self.stride == 0}
+        if isinstance(picture, Snapshot):
+            self.frames[step] = picture
+            return
         with blaming(self.task, "to give a picture in render()", InputError):
             _as_image(picture).save(file := io.BytesIO(), "PNG", compress_level=3)
         self.frames[step] = file.getvalue()

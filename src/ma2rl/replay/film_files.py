@@ -12,12 +12,14 @@ from PIL import Image, ImageOps
 from ma2rl.core.digits import format_score
 from ma2rl.replay.film import Film
 from ma2rl.replay.gif import FIRST_MS, LAST_MS
+from ma2rl.replay.traffic import traffic_page, traffic_pictures
 
 STEP_MS = 80
 
 
 def film_as_gif(film: Film) -> bytes:
-    images = [Image.open(io.BytesIO(each)) for each in film.frames.values()]
+    frames = list(film.frames.values())
+    images = traffic_pictures(frames) if film.shows_traffic else list(map(_opened, frames))
     width, height = (max(sides) for sides in zip(*(each.size for each in images), strict=True))
     first, *rest = (
         ImageOps.expand(each, (0, 0, width - each.width, height - each.height), "white")
@@ -28,7 +30,13 @@ def film_as_gif(film: Film) -> bytes:
     return file.getvalue()
 
 
+def _opened(png: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(png))
+
+
 def film_as_page(film: Film) -> bytes:
+    if film.shows_traffic:
+        return traffic_page(film.task, list(film.frames.values()))
     last, ending = max(film.frames), f", {film.ending}" if film.ending else ""
     frames = [
         {

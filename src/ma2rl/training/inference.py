@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from ma2rl.core.settings import RunSettings
 from ma2rl.envs import DEFAULTS
 from ma2rl.play.trace import Trace, check_geometry, tracer
-from ma2rl.training.scoring import PolicySource, make_matches
+from ma2rl.training.scoring import PolicySource, make_matches, usual_episodes
 
 # The mean position is taken over this many episodes, so that the rest need not be kept.
 EPISODES_FOR_MEAN = 32
@@ -39,7 +39,7 @@ def measure_inference(
     source: PolicySource,
     tasks: Sequence[str],
     *,
-    episodes: int,
+    episodes: int | None,
     seed: int,
     sample: bool | None = None,
     run: RunSettings = DEFAULTS,
@@ -49,10 +49,11 @@ def measure_inference(
     for task, (env, _, _) in zip(tasks, matches, strict=True):
         check_geometry(task, env.layout)
     results = []
-    for env, player, _ in matches:
+    for task, (env, player, _) in zip(tasks, matches, strict=True):
         play = tracer(env, player, run)
-        mean = mean_hidden_place(play(min(episodes, EPISODES_FOR_MEAN), seed))
-        results.append(inference_errors(play(episodes, seed), mean))
+        count = episodes or usual_episodes(task)
+        mean = mean_hidden_place(play(min(count, EPISODES_FOR_MEAN), seed))
+        results.append(inference_errors(play(count, seed), mean))
     return results
 
 

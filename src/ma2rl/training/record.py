@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.paths import writing_output
-from ma2rl.core.players import NoisyPlayer, Random
+from ma2rl.core.players import Ignored, NoisyPlayer, Random
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import standard_name
 from ma2rl.data.recording import laid_out, missing_episodes, player_id, unrevealed, whole_episodes
@@ -42,7 +42,9 @@ def record(
     policy = loaded(source)
     team = run.team or getattr(policy, "trained_as", "")
     matches = make_matches(policy, tasks, sample=sample, run=run, open_task=open_task)
-    for task, (env, *_) in zip(tasks, matches, strict=True):
+    for task, (env, teacher, _) in zip(tasks, matches, strict=True):
+        if isinstance(teacher, Ignored):
+            raise InputError(f"{policy} runs inside the simulator, and has no actions to record.")
         if env.layout != matches[0].env.layout:
             raise InputError(
                 f"{tasks[0]} and {task} differ in their rows or actions. Give each its own --out."

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ma2rl.core.bots import Bot, BotFunction
 from ma2rl.core.errors import InputError
-from ma2rl.core.players import Player, Told
+from ma2rl.core.players import Ignored, Player, Told
 from ma2rl.core.settings import RewardMode, RunSettings
-from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, make_env
+from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, family_defaults, make_env
 from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.evaluate import Score, play_episodes
@@ -22,6 +22,7 @@ from ma2rl.training.limits import check_memory_to_play, explaining_lack_of_memor
 from ma2rl.training.opponents import Opener, TaskOpener
 
 PolicySource = Policy | str | os.PathLike[str] | Bot | BotFunction
+EPISODES = 256
 
 
 class Match(NamedTuple):
@@ -72,13 +73,19 @@ def make_matches(
     return matches
 
 
+def usual_episodes(task: str) -> int:
+    return int(family_defaults(task).get("eval_episodes", EPISODES))
+
+
 def _scripted(script: Bot | str, env: AnyEnv) -> Match:
-    if isinstance(script, str):
-        player = find_script(script.removeprefix(SCRIPT_PREFIX), env.layout)
-    else:
-        player = Told(env.layout.action_space, bot=script)
+    reward = env.adaptation.reward
+    if isinstance(script, Bot):
         env = replace(env, script=script) if isinstance(env, HostEnv) else env
-    return Match(env, player, env.adaptation.reward)
+        return Match(env, Told(env.layout.action_space, bot=script), reward)
+    name = script.removeprefix(SCRIPT_PREFIX)
+    if isinstance(env, HostEnv) and name in env.own_scripts:
+        return Match(replace(env, start=env.own_scripts[name]), Ignored(), reward)
+    return Match(env, find_script(name, env.layout), reward)
 
 
 def _opened(
@@ -94,7 +101,7 @@ def score(
     source: PolicySource,
     tasks: Sequence[str],
     *,
-    episodes: int,
+    episodes: int | None,
     seed: int,
     sample: bool | None,
     reward: RewardMode | None = None,
@@ -106,7 +113,7 @@ def score(
     scores = []
     for task, match in zip(tasks, matches, strict=True):
         with contextlib.closing(open_source(match.env, run)) as played:
-            how = match.player, episodes, seed, reward or match.reward
+            how = match.player, episodes or usual_episodes(task), seed, reward or match.reward
             result = play_episodes(played, *how, has_wins=match.env.has_wins)
         scores.append(result.score(task, sampled=sample or match.sampled))
     return scores

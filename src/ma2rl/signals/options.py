@@ -1,0 +1,39 @@
+"""How detectors and safety rules are set."""
+
+from dataclasses import dataclass
+
+from ma2rl.core.errors import InputError
+
+BOUNDS = {
+    "reach": (10, 2000),
+    "failed": (0, 1),
+    "interval": (1, 60),
+    "max_wait": (10, 3600),
+    "seconds": (1, 86_400),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of a `sumo:` task."""
+
+    reach: float = 200.0
+    """How many metres a detector covers, before and after a signal."""
+    failed: float = 0.0
+    """The share of detectors that are out of order, drawn anew for each episode."""
+    interval: float = 3.0
+    """Seconds between decisions."""
+    max_wait: float = 120.0
+    """After a movement has called for so many seconds, the next phase must serve it."""
+    seconds: float | None = None
+    """The length of an episode, if it is to end before the scenario does."""
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in BOUNDS.items():
+            if (value := getattr(self, name)) is None and name == "seconds":
+                continue
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and low <= value <= high):
+                raise InputError(
+                    f"The option {name} must be a number from {low} to {high:,}, not {value!r}."
+                )
