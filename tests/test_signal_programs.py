@@ -1,8 +1,10 @@
 """Reading a signal's program as phases, and changing between them. These need no SUMO."""
 
+import itertools
+
 import pytest
 
-from ma2rl.signals.programs import MIN_GREEN, YELLOW, Interval, Program
+from ma2rl.signals.programs import MIN_GREEN, YELLOW, Interval, Program, tour
 
 
 def program(*intervals, crossings=()):
@@ -32,6 +34,26 @@ def test_a_turn_that_loses_its_priority_gets_a_yellow_and_one_that_gains_it_wait
     turning = program(("Ggr", 30), ("ygr", 3), ("rGr", 6), ("ryr", 3), ("rrG", 30), ("rry", 3))
     assert change(turning, 0, 1) == [("ygr", 3)]
     assert change(turning, 1, 0) == [("ryr", 3)]
+
+
+def test_skipping_a_turns_phase_keeps_the_all_red_and_stops_both_together():
+    cycle = ("Ggr", 30), ("ygr", 3), ("rGr", 6), ("ryr", 3), ("rrr", 2), ("rrG", 30), ("rry", 3)
+    assert change(program(*cycle), 0, 2) == [("yyr", 3), ("rrr", 2)]
+
+
+def test_a_crossings_time_to_clear_counts_even_if_it_is_a_phase_for_vehicles():
+    cycle = ("grG", 30), ("Grr", 10), ("yrr", 3), ("rrr", 2), ("rGr", 30), ("ryr", 3)
+    walking = program(*cycle, crossings={2})
+    assert change(walking, 0, 2) == [("grr", 10), ("yrr", 3), ("rrr", 2)]
+
+
+@pytest.mark.parametrize(
+    "following", [[[1], [2], [0]], [[2], [3], [1], [0]], [[1, 3], [2], [0, 3], [4], [0, 2]], [[0]]]
+)
+def test_a_tour_takes_every_way_on_and_no_other(following):
+    walk = tour(following)
+    ways = {(at, to) for at, each in enumerate(following) for to in each}
+    assert set(itertools.pairwise([*walk, 0])) == ways
 
 
 def test_a_program_without_yellows_gets_them():

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import re
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -130,7 +131,7 @@ def test_nothing_of_the_traffic_gets_past_failed_detectors(tmp_path):
         seen = []
         with City(scenario(tmp_path / folder, routes), Options(failed=1, seconds=200)) as city:
             play(city, lambda table: seen.append(table) or [0])
-        return seen
+        return [each._replace(entities=each.entities * each.visible[..., None]) for each in seen]
 
     light, heavy = tables("a", flows("n", period=30)), tables("b", flows(period=3))
     assert (light[0].present & ~light[0].visible).sum() == 4
@@ -166,8 +167,12 @@ def test_files_as_people_save_them_give_the_same_scores(tmp_path, monkeypatch):
         summary_output=folder / "summary.xml",
         end="0:10:00",
         verbose="true",
+        mesosim="true",
+        vehroute_output="trips.xml",
+        **{"save-state.period": 100, "save-state.period.keep": 1, "save-state.prefix": "state"},
     )
     (folder / "kept.xml").write_text("last week's results")
+    (folder / "run" / "state_0.00.xml.gz").touch()
     before = sorted(folder.rglob("*"))
     monkeypatch.chdir(tmp_path)
     for control in ("actuated", "actions"):
@@ -242,6 +247,46 @@ def test_a_missing_or_broken_file_gets_one_line(file, content, message, tmp_path
     assert "\n" not in str(error.value)
     assert capfd.readouterr() == ("", "")
     assert not libsumo().isLoaded()
+
+
+CALIBRATOR = '<calibrator id="k" edge="ec" pos="9"><flow begin="0" end="9" speed="5"/></calibrator>'
+
+
+@pytest.mark.parametrize(
+    ("folder", "additional", "kind", "message"),
+    [
+        ("a", "", "NEMA", "Signal c has a NEMA program"),
+        ("a", CALIBRATOR, "static", "calibrator k adds and removes vehicles"),
+        ("Bonn, Nord", "", "static", "comma"),
+    ],
+)
+def test_what_would_be_misread_is_refused(folder, additional, kind, message, tmp_path):
+    path = scenario(tmp_path / folder, additional=additional)
+    crossroads.network(tmp_path / folder, "--tls.default-type", kind)
+    with pytest.raises(InputError, match=message):
+        City(path)
+
+
+def test_actuated_control_outlasts_a_timetable_and_serves_a_turn_from_a_shared_lane(tmp_path):
+    timetable = '<WAUT id="w" refTime="0" startProg="own"><wautSwitch time="60" to="0"/></WAUT>'
+    timetable += '<wautJunction wautID="w" junctionID="c"/>'
+    protected = re.sub(r'state="\w+', lambda state: state[0].replace("g", "r"), PROGRAM)
+    turning = flows() + '<trip id="left" depart="100" from="nc" to="ce"/>'
+    path = scenario(tmp_path, turning, additional=protected + timetable)
+    with City(path, control="actuated") as city:
+        city.reset(0)
+        for _ in range(100):
+            city.step([0])
+        assert libsumo().trafficlight.getProgram("c") == "online"
+        assert "left" not in libsumo().vehicle.getIDList()
+
+
+def test_a_vehicle_that_nobody_calls_is_not_late(tmp_path):
+    spare = '<trip id="spare" depart="triggered" from="nc" to="cs"/>'
+    due = '<trip id="due" depart="25200" from="nc" to="cs"/>'
+    with City(scenario(tmp_path, spare + due, begin=25200, end=25300)) as city:
+        scores, _ = play(city, policies()["stubborn"])
+    assert (scores["vehicles"], scores["throughput"]) == (1, 1)
 
 
 def test_a_network_without_signals_is_refused(tmp_path):

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
+
 from ma2rl.signals.junctions import Junction
 from ma2rl.signals.programs import PERMISSIVE, rank
 
@@ -18,7 +20,8 @@ def write_actuated(
     """As an additional file. `failed` are the lanes without a detector."""
     root = ElementTree.Element("additional")
     for junction in junctions:
-        logic = _add(root, "tlLogic", id=junction.name, type="actuated", programID="ma2rl-actuated")
+        # No timetable of programs (WAUT) replaces one of this name.
+        logic = _add(root, "tlLogic", id=junction.name, type="actuated", programID="online")
         blind = {lane: "NO_DETECTOR" for lane in junction.lanes if lane in failed}
         for key, value in (GAPS | {"inactive-threshold": max_wait} | blind).items():
             _add(logic, "param", key=key, value=value)
@@ -27,12 +30,18 @@ def write_actuated(
 
 
 def _recalled(junction: Junction, failed: Collection[str]) -> set[int]:
-    """The phases that are never skipped, since they serve a crossing or a lane that cannot call."""
+    """The phases that are never skipped, since they serve a movement that cannot call them."""
+    movements, phases = junction.movements, junction.program.phases
+    ranks = np.array([[rank(phase.state[x.link]) for phase in phases] for x in movements])
     recalled = set()
-    for each in junction.movements:
-        ranks = [rank(phase.state[each.link]) for phase in junction.program.phases]
-        if (each.lane in failed or not each.exit) and max(ranks) >= PERMISSIVE:
-            recalled.add(ranks.index(max(ranks)))
+    for movement, own in zip(movements, ranks, strict=True):
+        # SUMO reads a lane's detector only in a phase in which all of that lane may go.
+        sharing = ranks[[each.lane == movement.lane for each in movements]]
+        calls = ((sharing >= PERMISSIVE).all(0) & (own >= PERMISSIVE)).any()
+        if own.max() >= PERMISSIVE and not (
+            calls and movement.exit and movement.lane not in failed
+        ):
+            recalled.add(int(own.argmax()))
     return recalled
 
 

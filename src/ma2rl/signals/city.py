@@ -55,6 +55,8 @@ class City:
         self._options = options = options or Options()
         if not self._scenario.is_file():
             raise InputError(f"There is no file {scenario}.")
+        if "," in str(self._scenario):
+            raise InputError(f"SUMO takes the comma in {self._scenario} for a list. Rename it.")
         self._outputs = tempfile.TemporaryDirectory(prefix="ma2rl-sumo-")
         self._running = False
         self._start(seed=0)
@@ -72,7 +74,7 @@ class City:
         self.failed = {lane for lane, works in zip(self._stops, working, strict=False) if not works}
         additional = []
         if self._control == "actuated":
-            file = Path(self._outputs.name, "actuated.xml")
+            file = Path(self._outputs.name, "ma2rl-actuated.xml")
             write_actuated(file, self.junctions, self.failed, self._options.max_wait)
             additional = [*filter(None, [self._additional]), str(file)]
         self._stop()
@@ -102,7 +104,7 @@ class City:
         if self._shown is not None:
             self.snapshot()
         self._stop()
-        if not (scores := trip_scores(Path(self._outputs.name, simulation.TRIPS))):
+        if not (scores := trip_scores(Path(self._outputs.name, simulation.TRIPS), until)):
             raise InputError(
                 f"No vehicle of {self._scenario.name} is due between second {self._begin:g} and "
                 f"{self._begin + until:g}. Check its route files, and its begin and end."
@@ -134,8 +136,13 @@ class City:
         self.junctions = junctions = find_junctions(self.streets)
         if not junctions:
             raise InputError(
-                f"The network of {self._scenario.name} has no traffic signal with two or more "
-                "green phases. Add some in netedit, or with netconvert --tls.guess."
+                f"{self._scenario.name} has no traffic signal that is on and has two or more green "
+                "phases. Add some in netedit, or with netconvert --tls.guess."
+            )
+        if calibrators := libsumo().calibrator.getIDList():
+            raise InputError(
+                f"The calibrator {calibrators[0]} adds and removes vehicles as queues change, so "
+                "controllers would meet different traffic. Leave out the file that has it."
             )
         self._stops = stops = stop_lanes(junctions)
         self._lanes = {lane: at for at, lane in enumerate(self.streets.lengths | stops)}

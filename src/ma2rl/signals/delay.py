@@ -37,15 +37,15 @@ class TimeLost:
         return np.bincount(self._owner_by_lane[lanes], losses, self._signals) + seconds * outside
 
 
-def trip_scores(trips: Path) -> dict[str, float]:
+def trip_scores(trips: Path, seconds: float) -> dict[str, float]:
     """From SUMO's trip output, which has every vehicle that was due. Empty if none was."""
     delays, waits, arrived = [], [], 0
     for _, trip in ElementTree.iterparse(trips):
-        if trip.tag == "tripinfo":
-            late = float(trip.attrib["departDelay"])
+        # A vehicle that waits for a passenger to call it counts as late since midnight.
+        if trip.tag == "tripinfo" and (late := float(trip.attrib["departDelay"])) <= seconds:
             delays.append(float(trip.attrib["timeLoss"]) + late)
             waits.append(float(trip.attrib["waitingTime"]) + late)
-            arrived += float(trip.attrib["arrival"]) >= 0
+            arrived += float(trip.attrib["arrival"]) >= 0 and not trip.get("vaporized")
             trip.clear()
     if not delays:
         return {}

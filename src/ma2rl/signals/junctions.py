@@ -1,16 +1,18 @@
 """The signals of the loaded network: their programs, movements and neighbours."""
 
 import collections
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ma2rl.signals.programs import Interval, Program
+from ma2rl.core.errors import InputError
+from ma2rl.signals.programs import Interval, Program, tour
 from ma2rl.signals.simulation import libsumo
 from ma2rl.signals.streets import Streets
 
-# SUMO's numbers for a rail signal and a level crossing, which trains control.
-RAILWAY_TYPES = (1, 2)
+# SUMO's numbers for the types of program.
+STATIC, RAIL_SIGNAL, LEVEL_CROSSING, _, NEMA = range(5)
 MOST_NEIGHBOURS, NEIGHBOUR_METRES = 4, 500.0
 
 
@@ -52,14 +54,15 @@ def find_junctions(streets: Streets) -> list[Junction]:
     for name in signals.getIDList():
         logics = {each.programID: each for each in signals.getAllProgramLogics(name)}
         logic = logics.get(signals.getProgram(name))
-        if logic is None or logic.type in RAILWAY_TYPES:
+        if logic is None or logic.type in (RAIL_SIGNAL, LEVEL_CROSSING):
             continue
+        if logic.type == NEMA:
+            raise InputError(
+                f"Signal {name} has a NEMA program, whose rings ma2rl cannot read. Give it a "
+                "static or actuated one, whose phases show all that may run together."
+            )
         movements = tuple(_movements(name, streets))
-        intervals = [
-            Interval(x.state, x.duration, x.minDur if x.minDur < x.maxDur else 0.0)
-            for x in logic.phases
-        ]
-        program = Program.of(intervals, {each.link for each in movements if not each.exit})
+        program = Program.of(_cycle(logic), {each.link for each in movements if not each.exit})
         if movements and len(program.phases) > 1:
             junctions.append(Junction(name, program, movements))
     return junctions
@@ -92,6 +95,16 @@ def find_neighbours(junctions: Sequence[Junction], streets: Streets) -> list[lis
     return [of(own) for own in range(len(junctions))]
 
 
+def _cycle(logic: Any) -> list[Interval]:
+    intervals, following = [], []
+    for at, phase in enumerate(logic.phases):
+        # Without a minimum, a static program gives its duration as both bounds.
+        has_least = logic.type != STATIC or phase.minDur < phase.maxDur
+        intervals.append(Interval(phase.state, phase.duration, phase.minDur * has_least))
+        following.append([x for x in phase.next if x >= 0] or [(at + 1) % len(logic.phases)])
+    return [intervals[at] for at in tour(following)]
+
+
 def _movements(name: str, streets: Streets) -> Iterator[Movement]:
     for link, connections in enumerate(libsumo().trafficlight.getControlledLinks(name)):
         for lane, to, via in connections:
@@ -99,4 +112,4 @@ def _movements(name: str, streets: Streets) -> Iterator[Movement]:
                 if share := streets.onward[lane].get(via or to):
                     yield Movement(link, lane, via, to, share)
             else:  # From a walking area to a crossing, or back.
-                yield Movement(link, to if "_c" in to.rpartition(":")[2] else lane, "", "", 1.0)
+                yield Movement(link, to if re.search(r"_c\d+_0$", to) else lane, "", "", 1.0)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 MIN_GREEN = 5.0
 # For a link to which the program gives no yellow.
 YELLOW = 3.0
+# A crossing's time to clear may run on through a phase, of which only so much counts.
+LONGEST_WALK = 20.0
 RED, STOP_FIRST, PERMISSIVE, PROTECTED = range(4)
 RANKS = {"s": STOP_FIRST, "g": PERMISSIVE, "o": PERMISSIVE, "G": PROTECTED, "O": PROTECTED}
 
@@ -29,6 +31,7 @@ class Program:
     """By link."""
     clearance: tuple[float, ...]
     """By link: the red time between its end and the next phase."""
+    crossings: frozenset[int]
 
     @staticmethod
     def of(intervals: Sequence[Interval], crossings: Collection[int] = ()) -> "Program":
@@ -44,18 +47,29 @@ class Program:
                 state = serving[0].state.translate(str.maketrans("yYu", "rrr"))
                 phases[state] = serving[0]._replace(state=state)
             yellow, clearance = _ending(cycle, is_phase, link)
+            if link in crossings:
+                clearance = max(clearance, min(_until_others_start(cycle, link), LONGEST_WALK))
             yellows.append(yellow or (0.0 if link in crossings else YELLOW))
             clearances.append(clearance)
-        kept = (each._replace(least=max(each.least, MIN_GREEN)) for each in phases.values())
-        return Program(tuple(kept), tuple(yellows), tuple(clearances))
+        kept = (
+            each._replace(least=max([MIN_GREEN, *(x.least for x in cycle if x.state == state)]))
+            for state, each in phases.items()
+        )
+        return Program(tuple(kept), tuple(yellows), tuple(clearances), frozenset(crossings))
 
     def change(self, old: int, new: int) -> list[Interval]:
-        """What shows between two phases. Each link that ends does so as late as it safely can."""
+        """What shows between two phases. It may be a change that the cycle never makes.
+
+        So all vehicles that must stop get their yellow together, and then the longest red of any.
+        """
         before, after = self.phases[old].state, self.phases[new].state
         ending = [link for link in range(len(before)) if _ends(before[link], after[link])]
+        driven = [link for link in ending if link not in self.crossings]
+        longest = sum(max((x[k] for k in driven), default=0) for x in (self.yellow, self.clearance))
         # In seconds before the new phase.
-        red = {link: self.clearance[link] for link in ending}
-        yellow = {link: red[link] + self.yellow[link] for link in ending}
+        yellow = {link: self.yellow[link] + self.clearance[link] for link in ending}
+        yellow |= dict.fromkeys(driven, longest)
+        red = {link: yellow[link] - self.yellow[link] for link in ending}
 
         def letter(link: int, left: float) -> str:
             if link not in red:
@@ -69,12 +83,53 @@ class Program:
         ]
 
 
+def tour(following: Sequence[Sequence[int]]) -> list[int]:
+    """A cycle from interval 0 that takes every way on, for a program that branches or jumps."""
+    untaken = {(at, to) for at, ways in enumerate(following) for to in ways}
+
+    def nearest(start: int, wanted: Collection[tuple[int, int]]) -> list[int]:
+        paths, reached = [[start]], {start}
+        for path in paths:  # Breadth first
+            for to in following[path[-1]]:
+                if (path[-1], to) in wanted:
+                    return [*path[1:], to]
+                paths += [] if to in reached else [[*path, to]]
+                reached.add(to)
+        return []
+
+    walk, closing = [0], {way for way in untaken if way[1] == 0}
+    while further := nearest(walk[-1], untaken):
+        walk += further
+        untaken -= set(itertools.pairwise(walk))
+    walk += nearest(walk[-1], closing) if walk[-1] else []
+    return walk if walk[-1] else walk[:-1]
+
+
 def rank(letter: str) -> int:
     return RANKS.get(letter, RED)
 
 
 def _ends(before: str, after: str) -> bool:
     return rank(before) >= PERMISSIVE and rank(after) < rank(before)
+
+
+def _until_others_start(cycle: Sequence[Interval], link: int) -> float:
+    """The longest time from the end of the link's green until a red light turns green."""
+
+    def starts(at: int) -> bool:
+        pairs = zip(cycle[at - 1].state, cycle[at].state, strict=True)
+        return any(rank(before) < PERMISSIVE <= rank(after) for before, after in pairs)
+
+    longest = 0.0
+    for at in range(len(cycle)):
+        if _ends(cycle[at - 1].state[link], cycle[at].state[link]):
+            waiting = itertools.takewhile(lambda x: not starts(x), _from(at, len(cycle)))
+            longest = max(longest, sum(cycle[x].seconds for x in waiting))
+    return longest
+
+
+def _from(first: int, count: int) -> list[int]:
+    return [*range(first, count), *range(first)]
 
 
 def _merged(intervals: Sequence[Interval]) -> list[Interval]:
@@ -103,7 +158,7 @@ def _ending(cycle: Sequence[Interval], is_phase: Sequence[bool], link: int) -> t
     yellow = clearance = 0.0
     for at in range(len(cycle)):
         if _ends(cycle[at - 1].state[link], cycle[at].state[link]):
-            later = ((at + step) % len(cycle) for step in range(len(cycle)))
+            later = _from(at, len(cycle))
             change = [cycle[x] for x in itertools.takewhile(lambda x: not is_phase[x], later)]
             yellow = max(yellow, sum(x.seconds for x in change if x.state[link] in "yY"))
             clearance = max(clearance, sum(x.seconds for x in change if x.state[link] in "rus"))

@@ -16,9 +16,10 @@ from ma2rl.signals.junctions import Junction, Neighbour
 from ma2rl.signals.programs import PERMISSIVE, PROTECTED
 
 KINDS = ("self", "phase", "neighbour", "lane")
+MEASURED = (*COUNTS, "near", "stalled")
 # These are in vehicles, lanes, seconds or metres, and a column holds log(1 + x).
 AMOUNTS = (
-    *(*COUNTS, "near", "stalled", "exit_halted", "exit_blocked", "lanes", "failed", "failed_red"),
+    *(*MEASURED, "exit_halted", "exit_blocked", "lanes", "failed", "failed_red"),
     *("gained", "protected", "lost", "longest", "waited", "age", "change", "distance"),
 )
 FEATURES = (*KINDS, "green", *AMOUNTS)
@@ -32,7 +33,7 @@ class Table(NamedTuple):
 
     entities: Float[np.ndarray, "signal row feature"]
     visible: Bool[np.ndarray, "signal row"]
-    """False for a lane whose detector has failed. Its row is zeros."""
+    """False for a lane whose detector has failed. Only training may read its row."""
     present: Bool[np.ndarray, "signal row"]
     target_rows: np.ndarray
     """The row of each phase."""
@@ -98,10 +99,11 @@ class Rows:
         self._unshown += seconds
         self._unshown[shown] = 0
 
-        lanes = self._of_lanes(readings)
-        phases = self._of_phases(readings, lanes)
+        lanes, works = self._of_lanes(readings), self._working[self._detector]
+        known = lanes | {name: lanes[name] * works for name in MEASURED}
+        phases = self._of_phases(readings, known)
         own = {name: values[shown][:, None] for name, values in phases.items()}
-        at_red = ((1 - lanes["green"]) * _demand(lanes)).sum(1, keepdims=True)
+        at_red = ((1 - lanes["green"]) * _demand(known)).sum(1, keepdims=True)
         own |= {"age": age[:, None], "gained": at_red}
         own["waited"] = controller.waited.max(1, keepdims=True)
         theirs = controller.phase[self._neighbour]
@@ -110,17 +112,16 @@ class Rows:
 
         blocks = list(map(_block, KINDS, (own, phases, neighbours, lanes)))
         visible = np.ones((len(age), sum(each.shape[1] for each in blocks)), bool)
-        visible[:, -self._detector.shape[1] :] = self._working[self._detector]
+        visible[:, -self._detector.shape[1] :] = works
         picked = self._signals[:, None], self._order
         entities, visible = np.concatenate(blocks, 1)[picked], visible[picked] & self._present
         entities[..., -len(AMOUNTS) :] = np.log1p(entities[..., -len(AMOUNTS) :])
-        entities *= visible[..., None]
+        entities *= self._present[..., None]
         return Table(entities, visible, self._present, self._target_rows, controller.legal(now))
 
     def _of_lanes(self, readings: Readings) -> dict[str, np.ndarray]:
-        works, shown = self._working[self._detector], (self._signals, self._controller.phase)
-        counts = readings.counts[self._detector] * works[..., None]
-        near, own = readings.near[self._detector] * works, self._shares > 0
+        shown, own = (self._signals, self._controller.phase), self._shares > 0
+        counts, near = readings.counts[self._detector], readings.near[self._detector]
         served, waited, red = (
             (each[..., None] * own).max(1)
             for each in (self._served, self._controller.waited, self._red)

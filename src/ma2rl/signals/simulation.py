@@ -12,12 +12,14 @@ from typing import Any
 
 from ma2rl.core.errors import InputError, import_extra
 
-TRIPS = "trips.xml"
+TRIPS = "ma2rl-trips.xml"
 # They overrule the scenario's. No vehicle may vanish or jump, since that would hide its delay.
 OVERRULED = {
     **{f"time-to-teleport{kind}": -1 for kind in ("", ".highways", ".disconnected", ".bidi")},
     "max-depart-delay": -1,
     "collision.action": "warn",
+    "mesosim": False,
+    "save-state.period": -1,  # SUMO would delete earlier states in the user's own folder.
     "tripinfo-output": TRIPS,
     "tripinfo-output.write-unfinished": True,
     "tripinfo-output.write-undeparted": True,

@@ -25,6 +25,8 @@ GENERATED = "generated"
 GENERATED_SIZE = Size(generator.SIGNALS, rows=22, targets=8)
 SUMO_RUNS: tuple[Control, ...] = ("fixed", "actuated")
 SECONDS_IN_AN_HOUR = 3600
+# Seconds. A square root is steepest at 0, where this keeps one second from counting for much.
+SMOOTHING = 3
 
 
 class Signals(Simulator):
@@ -51,6 +53,8 @@ class Signals(Simulator):
     def step(self, actions: np.ndarray) -> tuple[Observation, Outcome]:
         signals = len(self.city.junctions)
         table, time_lost, scores = self.city.step(actions[:signals])
+        if self._folder is not None:  # Or the few jammed networks would drown out the rest.
+            time_lost = np.sqrt(np.maximum(time_lost, 0) + SMOOTHING)
         reward = grown(-time_lost / SECONDS_IN_AN_HOUR, (self._size.agents,))
         outcome: Any = reward, np.False_, np.bool_(scores is not None), np.False_, scores or {}
         return self._observation(table), Outcome(*outcome)
