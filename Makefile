@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 # A file's tests stay on one worker, since they share compiled programs.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: quickstart test test-long docs test-docs data-imitation data-marine-hard data-forgetting data-line-ups
+.PHONY: quickstart test test-long docs test-docs data-cloning data-imitation data-marine-hard data-forgetting data-line-ups
 
 # Train on three agents, then score that policy on two to six.
 quickstart: .venv/core.stamp
@@ -37,10 +37,15 @@ results-%: .venv/dev.stamp
 
 # A recording resumes by itself, so these always run.
 RECORD := $(BIN)/ma2rl record
+results-cloning: data-cloning
 results-imitation: data-imitation
 results-marine-hard: data-marine-hard
 results-forgetting: data-forgetting
 results-pretrained-smax-2: data-line-ups
+
+data-cloning: .venv/dev.stamp
+	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --out runs/data/clean
+	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --noise 0.6 --out runs/data/noisy
 
 data-imitation: .venv/dev.stamp
 	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --episodes 4000 --seed 11 --noise 0.6 --out runs/data/greedy

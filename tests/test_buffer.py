@@ -41,12 +41,14 @@ def drawn(buffer):
 
 
 @pytest.mark.parametrize("updates", [1, 4, 13])
-def test_whole_segments_are_drawn_evenly_from_the_newest_rollouts(updates):
+def test_whole_segments_are_drawn_from_those_kept_and_most_often_from_the_newest(updates):
     sample, kept = drawn(filled(updates)), range(max(updates - CAPACITY, 0), updates)
     np.testing.assert_array_equal(sample["steps"], sample["start"] + np.arange(TIME)[:, None])
     starts, counts = np.unique(sample["start"], return_counts=True)
     assert starts.tolist() == [100 * number + 10 * env for number in kept for env in range(ENVS)]
-    np.testing.assert_allclose(counts, counts.mean(), rtol=0.25)
+    # The newest share s of them gets the cube root of s.
+    shares = np.diff(np.cbrt(np.linspace(0, 1, len(kept) + 1)))[::-1]
+    np.testing.assert_allclose(counts, 2000 * shares.repeat(ENVS) / ENVS, rtol=0.25)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -117,7 +119,8 @@ def test_what_they_cannot_do_is_refused(words, message, tmp_path, capsys):
 
 
 @pytest.mark.long
-def test_a_whole_rollout_is_played_while_an_update_runs(retrace):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_whole_rollout_is_played_while_an_update_runs(devices, retrace):
     """The second update's program waits, within itself, for the second rollout's last step."""
     steps, played, waits, update = itertools.count(1), threading.Event(), [], replaying.update
 
@@ -128,16 +131,16 @@ def test_a_whole_rollout_is_played_while_an_update_runs(retrace):
             return super().step(actions)
 
     def wait():
-        waits.append(played.wait(30) if waits else None)
+        waits.append(played.wait(30) if len(waits) >= devices else None)
 
     def waiting(*given):
         io_callback(wait, None)
         return update(*given)
 
     retrace(replaying, "update", waiting)
-    settings = TINY | {"minibatches": 1, "in_process": True, "progress": False}
+    settings = TINY | {"minibatches": 1, "in_process": True, "progress": False, "devices": devices}
     ma2rl.train(Counted, algo="qmix", steps=64, **settings)
-    assert waits == [None, True]
+    assert waits == [None] * devices + [True] * devices
 
 
 @pytest.mark.long
@@ -159,6 +162,29 @@ def test_recorded_play_teaches_what_random_play_never_finds(tmp_path):
     assert ma2rl.evaluate(policy, task, 8, sample=False, in_process=True)[0].return_mean == 1
     with pytest.raises(ma2rl.InputError, match="qmix needs --tasks beside --data"):
         ma2rl.train(data=data, algo="qmix")
+
+
+@pytest.mark.long
+@optimised()
+def test_recorded_rewards_teach_even_without_imitation(tmp_path):
+    task, data, here = "test_buffer:Lock", tmp_path / "data", {"in_process": True}
+    ma2rl.record(lamps.name_it, task, 200, out=data, **here)
+    settings = {"algo": "qmix", "imitation_weight": 0, "progress": False}
+    policy = ma2rl.train(task, data=data, steps=4096, **settings, **here)
+    assert ma2rl.evaluate(policy, task, 8, **here)[0].return_mean == 1
+
+
+@pytest.mark.long
+def test_masac_takes_recorded_play_and_is_fine_tuned_exported_and_replayed(tmp_path):
+    pytest.importorskip("onnxruntime")
+    task, data, run = TASKS["masac"], tmp_path / "data", tmp_path / "run"
+    ma2rl.record("scripted:random", task, 8, out=data)
+    settings = TINY | {"steps": 64, "progress": False}
+    ma2rl.train(task, data=data, algo="masac", hidden=8, out=(first := tmp_path / "a"), **settings)
+    tuned = ma2rl.train(task, init_from=first, out=run, **settings)
+    assert (tuned.blueprint.algo, tuned.samples) == ("masac", False)
+    assert command("export", run, "--sample", "--out", tmp_path / "team.onnx") == 0
+    assert command("replay", run, "--task", task, "--out", tmp_path / "team.html") == 0
 
 
 class Lock(lamps.Parallel):

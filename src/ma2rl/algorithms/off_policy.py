@@ -92,8 +92,8 @@ def _masac(layout: Layout, size: Size, settings: BeliefSettings, rng: Rng) -> Ac
     return ActorCritic(_actor(layout, settings, rng), Ensemble(critics))
 
 
-SHARED = {"envs": 8, "horizon": 16, "minibatches": 1, "value_decay": 0.99}
-QMIX = SHARED | {"epochs": 32, "learning_rate": 3e-3, "gae_lambda": 0.85}
+SHARED = {"envs": 8, "horizon": 16, "minibatches": 1, "value_decay": 0.99, "warmup_updates": 1}
+QMIX = SHARED | {"epochs": 16, "learning_rate": 1.5e-3, "gae_lambda": 0.85}
 MASAC = SHARED | {"epochs": 48, "learning_rate": 2e-3, "gae_lambda": 0.5, "hidden": 128, "chunk": 4}
 
 ALGORITHMS = (

@@ -1,5 +1,6 @@
 """Recorded play as a source of experience. The actor follows along, to have its memory."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import replace
@@ -51,7 +52,7 @@ class RecordedCollector(Collector):
             functools.partial(follow, self._data.size, self._learn.chunk),
             (SHARED, BY_ENV, BY_TIME_AND_ENV, BY_ENV),
             (BY_ENV, BY_TIME_AND_ENV),
-            *(behaviour.actor, state.memory, _script(now), keys),
+            *(_as_it_imitates(behaviour.actor), state.memory, _script(now), keys),
         )
         return self._rollout(now, self._program.shapes[1], after)
 
@@ -78,7 +79,7 @@ class RecordedCollector(Collector):
         self, actor: Actor, state: ReadState, keys: np.ndarray, *, held_out: bool
     ) -> tuple[ReadState, Rollout]:
         cursors, now, after = self._read(state, keys, held_out=held_out)
-        memory, decision = self._program(actor, state.memory, _script(now), keys)
+        memory, decision = self._program(_as_it_imitates(actor), state.memory, _script(now), keys)
         return ReadState(cursors, memory), self._rollout(now, decision, after)
 
     def _rollout(self, now: Frames, decision: Decision, after: Frames) -> Rollout:
@@ -121,6 +122,11 @@ def follow(
     )
     memory, decisions = jax.lax.scan(follow_chunk, memory, by_chunk)
     return memory, merge_axes(decisions, 0)
+
+
+def _as_it_imitates(actor: Actor) -> Actor:
+    """A Q-learner's utilities are then logits, and not the ranks of ε-greedy play."""
+    return dataclasses.replace(actor, exploration=None)
 
 
 def _script(frames: Frames) -> Any:

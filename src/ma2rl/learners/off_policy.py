@@ -13,6 +13,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ma2rl.backend.placement import own_key
@@ -40,6 +41,7 @@ from ma2rl.learners.sgd import (
 from ma2rl.learners.unroll import step_without_noise
 
 Scores = Float[Array, "*batch agent score"]
+Targets = tuple[ValueNormaliser, Batch]
 
 
 class OffPolicyState(eqx.Module):
@@ -95,6 +97,8 @@ class OffPolicy(ReplaySettings, Learner):
         key, target_key = jax.random.split(key)
         groups = zip(state.normalisers, experience, strict=True)
         pairs = [self.targets(config, state.networks, *each, target_key) for each in groups]
+        if any(group.offline for group in config.groups):
+            pairs = _on_one_scale(pairs)
         normalisers, batches = zip(*pairs, strict=True)
 
         def loss(parts: Parts, batch: Batch, key: PRNGKeyArray) -> Loss:
@@ -121,7 +125,7 @@ class OffPolicy(ReplaySettings, Learner):
         normaliser: ValueNormaliser,
         experience: Experience,
         key: PRNGKeyArray,
-    ) -> tuple[ValueNormaliser, Batch]:
+    ) -> Targets:
         """The batch with value targets, and with the memories and beliefs of today's actor."""
         actor, batch = networks.actor, experience.batch
 
@@ -145,3 +149,18 @@ class OffPolicy(ReplaySettings, Learner):
         advantage, _ = standardised_advantages(advantages, experience, normaliser.weight * 0)
         target = normaliser.normalise(returns)
         return normaliser, replace(batch, decision=made, advantage=advantage, value_target=target)
+
+
+def _on_one_scale(pairs: Sequence[Targets]) -> list[Targets]:
+    """Recorded and played steps teach one Q-function, so a state must have one value in both."""
+    normalisers = (normaliser for normaliser, _ in pairs)
+    every = jax.tree.map(lambda *each: jnp.concatenate(each), *normalisers)
+    mean, variance = every.mean.mean(), every.variance.mean() + every.mean.var()
+
+    def rescaled(own: ValueNormaliser, batch: Batch) -> Targets:
+        shared = ValueNormaliser(0 * own.mean + mean, 0 * own.mean + variance, own.weight)
+        assert batch.value_target is not None
+        target = shared.normalise(own.restore(batch.value_target))
+        return shared, replace(batch, value_target=target)
+
+    return [rescaled(*each) for each in pairs]

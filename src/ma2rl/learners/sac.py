@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ma2rl.core.network import ActorCritic, Network
+from ma2rl.core.spaces import blocks
 from ma2rl.core.trees import take
 from ma2rl.learners.base import Batch, Inputs, UpdateConfig, Values
 from ma2rl.learners.imitation import imitation_loss
@@ -28,6 +29,8 @@ FIRST_TEMPERATURE = 0.01
 ENTROPY_PER_ELEMENT = -0.5
 # Targets take the least of their values, which offsets the bias of following their gradient.
 CRITICS = 2
+# A tanh reaches its bounds only at infinity, so actions there would outweigh all the others.
+MOST_IMITATED = 0.95
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class SoftActorCritic(OffPolicy):
 
     def loss(self, config: UpdateConfig, parts: Parts, batch: Batch, key: PRNGKeyArray) -> Loss:
         inputs, critic, frozen = batch.inputs, parts["critic"], jax.lax.stop_gradient
-        values = _action_values(config, critic, inputs, batch.decision.action)
+        values = _action_values(config, critic, inputs, _within(config, batch, 1.0))
         value_loss = batch.mean_over_learners(value_error(values, batch).mean(0))  # Eq. 5
 
         scores, _ = unroll_actor(parts["actor"], batch, take(batch.decision.memory, 0))
@@ -67,8 +70,17 @@ class SoftActorCritic(OffPolicy):
         metrics |= {"entropy": entropy, "temperature": temperature}
         if not batch.offline:
             return loss, metrics
-        imitation, terms = imitation_loss(config, policy, batch)
+        taught = replace(batch.decision, action=_within(config, batch, MOST_IMITATED))
+        imitation, terms = imitation_loss(config, policy, replace(batch, decision=taught))
         return loss + imitation, metrics | terms
+
+
+def _within(config: UpdateConfig, batch: Batch, most: float) -> Array:
+    """The actions that were played. A recorded one may have been written before its clipping."""
+    assert config.space is not None
+    bounded = [each.bounded for each in blocks(config.space) for _ in range(each.elements)]
+    action = batch.decision.action
+    return jnp.where(np.array(bounded), action.clip(-most, most), action)
 
 
 def _policy(config: UpdateConfig, scores: Scores, inputs: Inputs) -> Distribution:

@@ -19,6 +19,8 @@ from ma2rl.store.tensors import TensorFormat
 BUFFER_FOLDER = "buffer"
 BUFFER_FORMAT = TensorFormat("replay buffer", version=1, upgrades={})
 MOST_FILE_BYTES = 2**26
+# A λ-return follows the actions that were played, so it is truest for the newest policies.
+RECENCY = 3
 
 
 def bytes_of(shapes: Any) -> int:
@@ -45,8 +47,9 @@ class ReplayBuffer:
         self._put(slot, number, jax.tree.map(lambda x: x.swapaxes(0, 1), rollout))
 
     def sample(self, count: int, rng: np.random.Generator) -> Any:
-        """A rollout of `count` envs, each drawn evenly from all that it holds."""
-        slots = rng.choice(np.flatnonzero(self._numbers >= 0), count)
+        """A rollout of `count` envs. Half of them come from its newest eighth."""
+        ages = (len(self) * rng.random(count) ** RECENCY).astype(int)
+        slots = np.argsort(-self._numbers)[ages]
         envs = rng.integers(self._envs, size=count)
         return jax.tree.map(lambda x: x[slots, envs].swapaxes(0, 1), self._arrays)
 

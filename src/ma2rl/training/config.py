@@ -27,6 +27,8 @@ CONFIG_FILE = "config.toml"
 METRICS_FILE = "metrics.jsonl"
 CONFIG_FORMAT = 3
 MAX_TASKS = 256
+# Without tasks to play: labels bear a deeper actor and more gradient steps than rewards do.
+CLONING = {"rounds": 3, "minibatches": 32}
 
 
 def read_config(path: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -148,6 +150,8 @@ def complete(
         families, values = [header.layout.family], {"team": header.team} | values
     first, *others = list(map(family_defaults, families)) or [{}]
     defaults = first if all(each == first for each in others) else {}
+    if not tasks and defaults_of > 2:
+        defaults = {**CLONING, **defaults}
     if defaults_of == 1:
         defaults = format_1_defaults(next(iter(tasks), ""), algorithm.name)
     defaults = PAPER_PRESET if preset == "paper" else defaults

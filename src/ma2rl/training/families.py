@@ -87,13 +87,14 @@ class Trainers:
         }
 
     def policy(self, states: States, seed_index: int) -> Policy:
-        """It plays as it has trained: by sampling, unless it has only imitated."""
+        """It samples if that is the play that it has learned the value of."""
         members = []
         for family, state in zip(self._job.families.values(), states, strict=True):
             weights, breakout = take(jax.device_get((state.weights, state.breakout)), seed_index)
             networks, scaling = breakout.kept if breakout and breakout.behind else weights
-            trained = family.reward, family.settings.run.team, bool(family.envs)
-            epsilon = family.update_config().learner.exploration(progress=1)
+            learner = family.update_config().learner
+            samples, epsilon = bool(family.envs) and not learner.replays, learner.exploration(1)
+            trained = family.reward, family.settings.run.team, samples
             policy = Policy(family.blueprint, networks, scaling, *trained, epsilon)
             members.append(replace(policy, history=self._histories[seed_index]))
         return Policy.joined(*members)

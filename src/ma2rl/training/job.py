@@ -112,6 +112,9 @@ class FamilyJob:
         """For a run of so many `updates`."""
         learn, sizes = self.settings.learn, [each.size for each in self.sources]
         tuning = bool(self.settings.run.init_from)  # Then the critic has its values already.
+        if self.recorded and self.blueprint.algorithm.objective.replays:
+            # A mean for each task would hide that the recorded play earns more.
+            learn = replace(learn, centre_rewards=False)
         return update_config(
             self.blueprint.algorithm,
             replace(learn, reward=self.reward, initial_value=learn.initial_value * (not tuning)),

@@ -78,8 +78,7 @@ class Replaying:
         """`shapes` are those of a step's segments, by group."""
         self._seeds, self._rounds = seeds, rounds
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes)
-        self._played = [at for at, group in enumerate(config.groups) if not group.offline]
-        rollout_bytes = bytes_of([self._shapes[at] for at in self._played])
+        rollout_bytes = bytes_of(self._shapes)
         self._capacity = _capacity(config, rollout_bytes)
         self.most_bytes = len(seeds) * self._capacity * rollout_bytes
         self._thread = ThreadPoolExecutor(1)
@@ -97,8 +96,7 @@ class Replaying:
         )
 
     def kept(self, seed_index: int) -> list[ReplayBuffer]:
-        """The buffers that a checkpoint needs."""
-        return [self._buffers[seed_index][at] for at in self._played]
+        return self._buffers[seed_index]
 
     def begin(self, config: UpdateConfig, state: TrainState) -> None:
         """Learn from the earlier rollouts, while simulators play this one."""
@@ -120,9 +118,8 @@ class Replaying:
 
     @functools.cached_property
     def _buffers(self) -> list[list[ReplayBuffer]]:
-        """By seed and group. Recorded play is read afresh for each update, so all of it serves."""
-        capacities = [self._capacity if x in self._played else 1 for x in range(len(self._shapes))]
-        return [list(map(ReplayBuffer, self._shapes, capacities)) for _ in self._seeds]
+        """By seed and group."""
+        return [[ReplayBuffer(x, self._capacity) for x in self._shapes] for _ in self._seeds]
 
     def _add(self, state: TrainState, segments: Sequence[Segments]) -> None:
         segments = jax.device_get(segments)

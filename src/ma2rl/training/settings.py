@@ -112,7 +112,8 @@ class Settings:
 
     def _is_chosen(self, name: str) -> bool:
         """A run's own config file lists every setting, so a preset's value says nothing."""
-        preset = PAPER_PRESET if self.run.preset == "paper" else {}
+        preset = {**(PAPER_PRESET if self.run.preset == "paper" else {})}
+        preset |= self.algorithm.presets.get(self.run.preset, {})
         return bool(self.values()[name] != preset.get(name, BUILT_IN_FIELDS[name].default))
 
 

@@ -154,6 +154,8 @@ class Trainer:
 
     def advance(self, state: TrainState, count: int) -> tuple[TrainState, list[Result]]:
         """Make `count` updates, which is at most `block`."""
+        # First, or these programs would wait for the update, and the simulators with them.
+        self._acting = {task: self._behaviour(task, state) for task in self._collectors}
         if self._replaying and not self.saves_simulators:
             self._replaying.begin(self._configs, state)
         if self.block == 1:
@@ -231,7 +233,7 @@ class Trainer:
 
     def _play_on_host(self, task: int, _: UpdateConfig, state: TrainState) -> tuple[Any, Rollout]:
         keys = self._keys(int(np.asarray(state.updates)[0]), task)
-        return self._collectors[task](self._behaviour(task, state), state.runners.value[task], keys)
+        return self._collectors[task](self._acting[task], state.runners.value[task], keys)
 
     def _behaviour(self, task: int, state: TrainState) -> Behaviour:
         """On the host."""
