@@ -45,7 +45,6 @@ results-pretrained-smax-2: data-line-ups
 
 data-cloning: .venv/dev.stamp
 	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --out runs/data/clean
-	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --noise 0.6 --out runs/data/noisy
 
 data-imitation: .venv/dev.stamp
 	$(RECORD) scripted:greedy --tasks spread:3 spread:5 --episodes 4000 --seed 11 --noise 0.6 --out runs/data/greedy

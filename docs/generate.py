@@ -36,6 +36,7 @@ SECTIONS = {
         *("Algorithm", "setting", "LayerSettings", "ActorCritic", "Network", "View", "Output"),
         *("Choice", "EntityCritic", "PPO", "QLambda", "check_algorithm", "nn"),
     ],
+    "Signals": ["signals.City", "signals.Options", "signals.Table", "signals.Step"],
     "Errors": ["InputError", "TrainingError"],
 }
 # Where only some of a class's members are promised to stay.
@@ -45,13 +46,15 @@ PUBLIC_MEMBERS = {
     "Layout": "family features own_actions targeted counted geometry action_space images "
     "own_scores",
     "Image": "name shape dtype",
+    "City": "reset step close",
     "Observation": "entities visible present target_rows action_mask alive images of_team",
     "Outcome": "reward terminated truncated won info shaping",
     "View": "entities visible present target_rows clock state",
     "Algorithm": "name build presets any_size settings objective loss_weights loss_steps",
     **dict.fromkeys(("EntityWrapper", "LayerSettings", "EntityCritic", "PPO", "QLambda"), ""),
 }
-NOT_MADE_BY_HAND = ("Policy", "Team", "Update", "Score", "LayerSettings", "PPO", "QLambda")
+NOT_MADE_BY_HAND: tuple[str, ...] = ("Policy", "Team", "Update", "Score", "LayerSettings", "PPO", "QLambda")
+NOT_MADE_BY_HAND += ("Table", "Step")
 
 
 def settings_page() -> Iterator[str]:
@@ -90,7 +93,8 @@ def python_page() -> Iterator[str]:
         "may change. All of it works in a notebook, and in a script without a main guard. "
         "`import ma2rl` does not import JAX."
     )
-    if differing := {UPDATE, *ma2rl.__all__} ^ {n for each in SECTIONS.values() for n in each}:
+    listed = {name for each in SECTIONS.values() for name in each if "." not in name}
+    if differing := set(ma2rl.__all__) ^ listed:
         raise SystemExit(f"SECTIONS and ma2rl.__all__ differ in {sorted(differing)}.")
     package = griffe.load("ma2rl", search_paths=[DOCS.parent / "src"], docstring_parser="google")
     for title, names in SECTIONS.items():

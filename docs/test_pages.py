@@ -7,14 +7,17 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import generate
+import numpy as np
 import pytest
 
 import ma2rl
 from ma2rl import cli
 from ma2rl.cli.commands import parse
+from ma2rl.signals import generator
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -47,9 +50,20 @@ def brief_study(text):
     return "".join(f"{name} = {value}\n" for name, value in BRIEF.items()) + text
 
 
+def brief_city():
+    """The reader's own scenario."""
+    if not find_spec("libsumo"):
+        pytest.skip("the sumo extra is not installed")
+    path = generator.generate(Path.cwd(), np.random.default_rng(0))
+    path.write_text(path.read_text().replace(f'"{generator.SECONDS}"', '"60"'))
+
+
 def run_command(program, *words):
     if program == "ma2rl":
-        cli.main([*words, *BRIEF_FLAGS.get(words[0], ())])
+        flags = BRIEF_FLAGS.get(words[0], ())
+        if words[0] == "train" and "sumo:city.sumocfg" in words:  # Each copy needs a process.
+            flags = [*flags[:-1], "--envs=2"]
+        cli.main([*words, *flags])
     elif program == "python":
         subprocess.run([sys.executable, *words], check=True)
     else:
@@ -65,6 +79,8 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     train = ma2rl.train
     monkeypatch.setattr(ma2rl, "train", lambda *tasks, **given: train(*tasks, **given | BRIEF))
+    if page == "signals":
+        brief_city()
     names = {}
     for language, text in blocks(page, "sh", "python", "toml"):
         if named := re.match(r"# (\w+\.(py|toml))", text):

@@ -36,6 +36,7 @@ def test_a_policy_is_small_and_has_its_studys_architecture(name):
         ("lbf", "fd6b7b47a8ea"),
         ("spread-2", "12b2ba6f6e97"),
         ("smax-2", "cb062f451c87"),
+        ("signals", "2486c4aecdc0"),
     ],
 )
 def test_a_name_keeps_its_weights(name, digest):

@@ -61,6 +61,10 @@ class OffPolicy(ReplaySettings, Learner):
     def further_weights(self) -> Parts:
         return {}
 
+    def learning_starts(self, config: UpdateConfig) -> Any:
+        """The steps for which only the critic learns."""
+        return 0
+
     @abc.abstractmethod
     def value(
         self,
@@ -105,6 +109,7 @@ class OffPolicy(ReplaySettings, Learner):
             return self.loss(config, parts, batch, key)
 
         rates = learning_rates(config, steps)
+        rates["actor"] *= steps >= self.learning_starts(config)
         rates |= dict.fromkeys(state.further, rates["actor"])
         parts, schedule = vars(state.networks) | state.further, minibatches(config, batches, key, 1)
         parts, optimisers, metrics = minimise(

@@ -6,6 +6,7 @@ end an episode early or late.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ FIRST_TEMPERATURE = 0.01
 ENTROPY_PER_ELEMENT = -0.5
 # Targets take the least of their values, which offsets the bias of following their gradient.
 CRITICS = 2
+# An actor that follows the critic from its first steps keeps the first gait that earns anything.
+RANDOM_STEPS = 6000
 # A tanh reaches its bounds only at infinity, so actions there would outweigh all the others.
 MOST_IMITATED = 0.95
 
@@ -39,6 +42,10 @@ class SoftActorCritic(OffPolicy):
 
     def further_weights(self) -> Parts:
         return {"temperature": parameter(np.log(FIRST_TEMPERATURE))}
+
+    def learning_starts(self, config: UpdateConfig) -> Any:
+        is_new = (config.warmup_steps == 0) & (not any(each.offline for each in config.groups))
+        return is_new * jnp.minimum(RANDOM_STEPS, config.total_steps / 5)
 
     def value(
         self,

@@ -29,6 +29,8 @@ SECONDS_TO_CLEAR = 1800.0
 
 
 class Step(NamedTuple):
+    """What the signals' actions led to."""
+
     table: Table
     time_lost: Float[np.ndarray, " signal"]
     """Seconds, summed over the vehicles that each signal is charged with."""

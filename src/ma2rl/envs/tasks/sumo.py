@@ -139,7 +139,7 @@ FAMILY = Family(
     defaults={
         # SUMO needs a process for each copy, and an hour of traffic is 1,200 steps.
         **{"envs": 8, "horizon": 64, "minibatches": 4, "steps": 120_000, "eval_episodes": 5},
-        **{"gamma": 0.96, "gae_lambda": 0.85, "truncation": "bootstrap", "learning_rate": 1e-3},
+        **{"gamma": 0.97, "gae_lambda": 0.85, "truncation": "bootstrap", "learning_rate": 1e-3},
         "agent_ids": False,
     },
 )
