@@ -53,7 +53,15 @@ PUBLIC_MEMBERS = {
     "Algorithm": "name build presets any_size settings objective loss_weights loss_steps",
     **dict.fromkeys(("EntityWrapper", "LayerSettings", "EntityCritic", "PPO", "QLambda"), ""),
 }
-NOT_MADE_BY_HAND: tuple[str, ...] = ("Policy", "Team", "Update", "Score", "LayerSettings", "PPO", "QLambda")
+NOT_MADE_BY_HAND: tuple[str, ...] = (
+    "Policy",
+    "Team",
+    "Update",
+    "Score",
+    "LayerSettings",
+    "PPO",
+    "QLambda",
+)
 NOT_MADE_BY_HAND += ("Table", "Step")
 
 

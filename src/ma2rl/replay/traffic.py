@@ -30,7 +30,10 @@ def traffic_page(task: str, snapshots: Sequence[Snapshot]) -> bytes:
     episode = {
         "bounds": decimetres(_bounds(scenery)),
         "lanes": list(map(decimetres, scenery.lanes)),
-        "lights": [x._asdict() | {"way": decimetres(x.way)} for x in scenery.lights],
+        "lights": [
+            x._asdict() | {"way": decimetres(x.way), "lamp": decimetres(x.lamp)}
+            for x in scenery.lights
+        ],
         "signals": scenery.signals,
         "frames": [
             {
@@ -70,9 +73,9 @@ def traffic_pictures(snapshots: Sequence[Snapshot]) -> list[Image.Image]:
 
     def picture(snapshot: Snapshot) -> Image.Image:
         pen = ImageDraw.Draw(image := streets.copy())
-        for way, signal, link, _ in scenery.lights:
+        for way, lamp, signal, link, _ in scenery.lights:
             if (colour := _colour(snapshot.states[signal][link])) == "r":
-                pen.circle(pixels(way)[0], radius, COLOURS["r"])
+                pen.circle(pixels(lamp[None])[0], radius, COLOURS["r"])
             else:
                 pen.line(pixels(way), COLOURS[colour], width)
         for place, halted in zip(pixels(snapshot.vehicles), snapshot.halted, strict=True):

@@ -1,5 +1,6 @@
 """What a replay draws. Places are in metres, with y to the north."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ma2rl.signals.detectors import HALTING_SPEED
-from ma2rl.signals.junctions import Junction
+from ma2rl.signals.junctions import Junction, Movement
 from ma2rl.signals.simulation import libsumo
 from ma2rl.signals.streets import Streets
+
+LAMP_METRES = 2.5
 
 Line = Float[np.ndarray, "point 2"]
 
@@ -19,6 +22,8 @@ class Light(NamedTuple):
 
     way: Line
     """Through the junction, or along a crossing."""
+    lamp: Float[np.ndarray, " 2"]
+    """Just past the stop line, where no waiting vehicle covers it."""
     signal: int
     link: int
     failed: bool
@@ -35,13 +40,17 @@ class Scenery(NamedTuple):
         def shape(lane: str) -> Line:
             return np.array(libsumo().lane.getShape(lane))[:, :2]
 
-        def way(lane: str, via: str, to: str) -> Line:
-            if not to:
-                return shape(lane)
-            return np.vstack([shape(lane)[-1:], *([shape(via)] if via else []), shape(to)[:1]])
+        def placed(movement: Movement) -> tuple[Line, np.ndarray]:
+            lane = shape(movement.lane)
+            if not movement.exit:
+                return lane, lane.mean(0)
+            via = [shape(movement.via)] if movement.via else []
+            ahead = (lane[-1] - lane[-2]) / max(math.dist(*lane[-2:]), 1e-6)
+            way = np.vstack([lane[-1:], *via, shape(movement.exit)[:1]])
+            return way, lane[-1] + LAMP_METRES * ahead
 
         lights = [
-            Light(way(each.lane, each.via, each.exit), signal, each.link, each.lane in failed)
+            Light(*placed(each), signal, each.link, each.lane in failed)
             for signal, junction in enumerate(junctions)
             for each in junction.movements
         ]

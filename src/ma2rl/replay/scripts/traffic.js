@@ -2,7 +2,7 @@
 
 const LANE = 32;
 const VEHICLE = 14;
-const AROUND_A_SIGNAL = 900;
+const AROUND_A_SIGNAL = 600;
 const FRAME_MS = 200;
 
 const byId = (id) => document.getElementById(id);
@@ -32,7 +32,7 @@ function discs(places, radius) {
 }
 
 const streets = lanes.reduce(trace, new Path2D());
-const stopLines = (some) => some.flatMap(({ way }) => way.slice(0, 2));
+const lamps = (some) => some.flatMap(({ lamp }) => lamp);
 
 function draw() {
   const frame = frames[scrubber.valueAsNumber];
@@ -57,9 +57,9 @@ function draw() {
     const ways = showing(name).map(({ way }) => way);
     stroke(ways.reduce(trace, new Path2D()), name, atLeast(LANE / 4, 2));
   }
-  fill(discs(stopLines(showing("r")), atLeast(0.7 * VEHICLE, 1.5)), "r");
-  const failed = stopLines(lights.filter((light) => light.failed));
-  stroke(discs(failed, atLeast(1.3 * VEHICLE, 3)), "failed", atLeast(4, 1));
+  fill(discs(lamps(showing("r")), atLeast(VEHICLE, 1.5)), "r");
+  const failed = lamps(lights.filter((light) => light.failed));
+  stroke(discs(failed, atLeast(1.5 * VEHICLE, 3)), "failed", atLeast(4, 1));
   for (const name of ["moving", "halted"]) fill(discs(frame[name], atLeast(VEHICLE, 1.8)), name);
   byId("caption").textContent = frame.caption;
 }
@@ -67,7 +67,7 @@ function draw() {
 function lookAtChosenPlace() {
   let [left, bottom, right, top] = bounds;
   if (place.selectedIndex > 0) {
-    const stops = stopLines(lights.filter(({ signal }) => signal === place.selectedIndex - 1));
+    const stops = lamps(lights.filter(({ signal }) => signal === place.selectedIndex - 1));
     const [xs, ys] = [0, 1].map((axis) => stops.filter((_, at) => at % 2 === axis));
     [left, bottom] = [xs, ys].map((each) => Math.min(...each) - AROUND_A_SIGNAL);
     [right, top] = [xs, ys].map((each) => Math.max(...each) + AROUND_A_SIGNAL);
