@@ -45,7 +45,7 @@ class SoftActorCritic(OffPolicy):
 
     def learning_starts(self, config: UpdateConfig) -> Any:
         is_new = (config.warmup_steps == 0) & (not any(each.offline for each in config.groups))
-        return is_new * jnp.minimum(RANDOM_STEPS, config.total_steps / 5)
+        return is_new * jnp.minimum(RANDOM_STEPS, config.total_steps // 5)
 
     def value(
         self,
