@@ -21,14 +21,12 @@ from ma2rl.store.migrations import (
     upgraded_settings,
     without_removed_settings,
 )
-from ma2rl.training.settings import BUILT_IN_FIELDS, Settings, may_be_plug_in, precheck
+from ma2rl.training.settings import BUILT_IN_FIELDS, CLONING, Settings, may_be_plug_in, precheck
 
 CONFIG_FILE = "config.toml"
 METRICS_FILE = "metrics.jsonl"
 CONFIG_FORMAT = 3
 MAX_TASKS = 256
-# Without tasks to play: labels bear a deeper actor and more gradient steps than rewards do.
-CLONING = {"rounds": 3, "minibatches": 32}
 
 
 def read_config(path: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

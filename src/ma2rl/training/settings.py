@@ -36,6 +36,8 @@ GROUPS = {
 BUILT_IN_FIELDS = {
     name: each for group in GROUPS.values() for name, each in fields_of(group).items()
 }
+# Without tasks to play: labels bear a deeper actor and more gradient steps than rewards do.
+CLONING = {"rounds": 3, "minibatches": 32}
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,8 @@ class Settings:
 
     def _is_chosen(self, name: str) -> bool:
         """A run's own config file lists every setting, so a preset's value says nothing."""
-        preset = {**(PAPER_PRESET if self.run.preset == "paper" else {})}
+        defaults = {} if self.run.tasks else CLONING
+        preset = {**(PAPER_PRESET if self.run.preset == "paper" else defaults)}
         preset |= self.algorithm.presets.get(self.run.preset, {})
         return bool(self.values()[name] != preset.get(name, BUILT_IN_FIELDS[name].default))
 
