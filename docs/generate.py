@@ -24,6 +24,7 @@ DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py. Edit the source, and run `make docs`. -->"
 
 UPDATE = "training.callbacks.Update"
+SIGNALS = ["signals.City", "signals.Options", "signals.Table", "signals.Step"]
 SECTIONS = {
     "Training and scoring": ["train", UPDATE, "load", "evaluate", "Score"],
     "Playing": ["Policy", "Team"],
@@ -36,7 +37,7 @@ SECTIONS = {
         *("Algorithm", "setting", "LayerSettings", "ActorCritic", "Network", "View", "Output"),
         *("Choice", "EntityCritic", "PPO", "QLambda", "check_algorithm", "nn"),
     ],
-    "Signals": ["signals.City", "signals.Options", "signals.Table", "signals.Step"],
+    "Signals": SIGNALS,
     "Errors": ["InputError", "TrainingError"],
 }
 # Where only some of a class's members are promised to stay.
@@ -53,16 +54,10 @@ PUBLIC_MEMBERS = {
     "Algorithm": "name build presets any_size settings objective loss_weights loss_steps",
     **dict.fromkeys(("EntityWrapper", "LayerSettings", "EntityCritic", "PPO", "QLambda"), ""),
 }
-NOT_MADE_BY_HAND: tuple[str, ...] = (
-    "Policy",
-    "Team",
-    "Update",
-    "Score",
-    "LayerSettings",
-    "PPO",
-    "QLambda",
+NOT_MADE_BY_HAND = (
+    *("Policy", "Team", "Update", "Score", "Table", "Step"),
+    *("LayerSettings", "PPO", "QLambda"),
 )
-NOT_MADE_BY_HAND += ("Table", "Step")
 
 
 def settings_page() -> Iterator[str]:
@@ -101,8 +96,8 @@ def python_page() -> Iterator[str]:
         "may change. All of it works in a notebook, and in a script without a main guard. "
         "`import ma2rl` does not import JAX."
     )
-    listed = {name for each in SECTIONS.values() for name in each if "." not in name}
-    if differing := set(ma2rl.__all__) ^ listed:
+    listed = {name for each in SECTIONS.values() for name in each}
+    if differing := {UPDATE, *SIGNALS, *ma2rl.__all__} ^ listed:
         raise SystemExit(f"SECTIONS and ma2rl.__all__ differ in {sorted(differing)}.")
     package = griffe.load("ma2rl", search_paths=[DOCS.parent / "src"], docstring_parser="google")
     for title, names in SECTIONS.items():

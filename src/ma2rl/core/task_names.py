@@ -102,6 +102,12 @@ def nested(options: Mapping[str, Option]) -> dict[str, Any]:
     return whole
 
 
+def check_option(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise InputError(f"The option {name} must be a number from {low} to {high}, not {value!r}.")
+    return float(value)
+
+
 def _split(text: str, task: str) -> list[str]:
     """At the commas that are in no value's brackets or quotes."""
     parts, closers, start = [], list[str](), 0

@@ -1,6 +1,5 @@
 """Recorded play as a source of experience. The actor follows along, to have its memory."""
 
-import dataclasses
 import functools
 import math
 from dataclasses import replace
@@ -126,7 +125,7 @@ def follow(
 
 def _as_it_imitates(actor: Actor) -> Actor:
     """A Q-learner's utilities are then logits, and not the ranks of ε-greedy play."""
-    return dataclasses.replace(actor, exploration=None)
+    return replace(actor, exploration=None)
 
 
 def _script(frames: Frames) -> Any:

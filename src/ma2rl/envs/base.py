@@ -13,6 +13,7 @@ from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RewardMode
+from ma2rl.core.task_names import check_option
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 
 MAX_AGENTS = 1000
@@ -169,9 +170,3 @@ def check_switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"The option {name} must be true or false, not {value!r}.")
     return value
-
-
-def check_option(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise InputError(f"The option {name} must be a number from {low} to {high}, not {value!r}.")
-    return float(value)

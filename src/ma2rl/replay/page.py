@@ -7,6 +7,7 @@ import json
 import math
 import string
 import zlib
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -23,17 +24,26 @@ SCRIPTS = (
 
 
 def render_page(recording: Recording) -> bytes:
-    def read(name: str) -> str:
-        return resources.files(__package__).joinpath(name).read_text("utf-8")
+    style = _read("page.css")
+    return filled_page("page.html", SCRIPTS, recording.task, _as_json(recording), style=style)
 
-    page = string.Template(read("page.html")).substitute(
-        title=html.escape(recording.task),
-        style=read("page.css"),
-        script="\n".join(read(f"scripts/{name}.js") for name in SCRIPTS),
+
+def filled_page(
+    template: str, scripts: Sequence[str], title: str, episode: str, **more: str
+) -> bytes:
+    """`episode` is JSON, which the `scripts` draw."""
+    page = string.Template(_read(template)).substitute(
+        more,
+        title=html.escape(title),
+        script="\n".join(_read(f"scripts/{name}.js") for name in scripts),
         # As Base64, no name from the user can end the element that holds it.
-        episode=base64.b64encode(zlib.compress(_as_json(recording).encode())).decode(),
+        episode=base64.b64encode(zlib.compress(episode.encode())).decode(),
     )
     return page.encode()
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _as_json(recording: Recording) -> str:

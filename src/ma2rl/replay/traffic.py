@@ -1,17 +1,13 @@
 """An episode of traffic signals, as a page that can be zoomed, or as pictures for a GIF."""
 
-import base64
-import html
 import json
-import string
-import zlib
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ma2rl.replay.page import filled_page
 from ma2rl.signals.programs import PERMISSIVE, rank
 from ma2rl.signals.scenery import Scenery, Snapshot
 
@@ -45,17 +41,7 @@ def traffic_page(task: str, snapshots: Sequence[Snapshot]) -> bytes:
             for each in snapshots
         ],
     }
-
-    def read(name: str) -> str:
-        return resources.files(__package__).joinpath(name).read_text("utf-8")
-
-    page = string.Template(read("traffic.html")).substitute(
-        title=html.escape(task),
-        script=read("scripts/traffic.js"),
-        # As Base64, no name from the user can end the element that holds it.
-        episode=base64.b64encode(zlib.compress(json.dumps(episode).encode())).decode(),
-    )
-    return page.encode()
+    return filled_page("traffic.html", ["traffic"], task, json.dumps(episode))
 
 
 def traffic_pictures(snapshots: Sequence[Snapshot]) -> list[Image.Image]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ma2rl.core.errors import InputError
+from ma2rl.core.task_names import check_option
 
 BOUNDS = {
     "reach": (10, 2000),
@@ -30,10 +30,5 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, (low, high) in BOUNDS.items():
-            if (value := getattr(self, name)) is None and name == "seconds":
-                continue
-            is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            if not (is_number and low <= value <= high):
-                raise InputError(
-                    f"The option {name} must be a number from {low} to {high:,}, not {value!r}."
-                )
+            if (value := getattr(self, name)) is not None or name != "seconds":
+                check_option(name, value, low, high)

@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.spaces import Box
+from ma2rl.core.task_names import check_option
 from ma2rl.core.types import Flags, Geometry, Layout, Observation, Outcome, Size
 from ma2rl.envs.base import (
     Env,
     Family,
-    check_option,
     check_steps,
     check_switch,
     check_team_size,

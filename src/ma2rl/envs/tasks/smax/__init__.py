@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from ma2rl.core.errors import unknown
 from ma2rl.core.players import Player
+from ma2rl.core.task_names import check_option
 from ma2rl.core.types import Observation, Outcome, Size
-from ma2rl.envs.base import Env, Family, check_option, check_time_limit
+from ma2rl.envs.base import Env, Family, check_time_limit
 from ma2rl.envs.tasks.smax import rules, starts
 from ma2rl.envs.tasks.smax.enemy import Standard
 from ma2rl.envs.tasks.smax.hunter import Hunter
