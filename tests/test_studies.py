@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from crossroads import needs_sumo
 
 import ma2rl
 from ma2rl.core.settings import RunSettings
@@ -45,6 +46,8 @@ def test_a_study_names_only_settings_and_tasks_that_exist(study, tmp_path, monke
         if task.startswith("smac:"):
             assert Task.parse(task).name in ROSTERS
         else:
+            if task.startswith("sumo:"):
+                needs_sumo()
             assert make_env(task, RunSettings(in_process=True)).size.agents
 
 
