@@ -28,10 +28,9 @@ class Product:
         log = out / ("seed-0" if "--seeds" in flags else "") / "metrics.jsonl"
         return self.run(f"train {flags} --out {out}", cache, log, cores=cores, stop_at=stop_at)
 
-    def evaluate(self, flags: str, *, cache: str) -> tuple[float, int]:
-        """The whole command's seconds, and its peak bytes."""
-        timing = self.run(f"eval {flags}", cache)
-        return timing.seconds, timing.peak_bytes
+    def evaluate(self, flags: str, *, cache: str) -> float:
+        """The whole command's seconds."""
+        return self.run(f"eval {flags}", cache).seconds
 
     def run(self, words: str, cache: str, log: Path | None = None, **how: Any) -> Timing:
         variables = self._source | {"JAX_COMPILATION_CACHE_DIR": str(self._folder / cache)}

@@ -19,7 +19,6 @@ from typing import Any
 
 from products import CORES, Product, train_peer
 from table import Table
-from team_sizes import plot_team_sizes
 from watch import Timing, pinned, reaching
 
 HERE = Path(__file__).parent
@@ -28,8 +27,7 @@ PAIR = CORES[:2]
 SMAX, SMAX_GOAL = "smax:2s3z", 0.9
 FURTHER_TASKS = ("smax:5m_vs_6m", "smax:3s5z")
 HOSTED = ("gym:lbforaging:Foraging-8x8-2p-2f-coop-v3", "mpe2.simple_spread_v4:parallel_env")
-TEAM_SIZES = (5, 10, 20, 50, 100, 200, 500)
-PARTS = ("spread", "smax", "peer", "tasks", "sizes", "host", "cores", "teams", "onnx")
+PARTS = ("spread", "smax", "peer", "tasks", "host", "cores", "onnx")
 
 
 def race(timing: Timing) -> dict[str, float]:
@@ -71,7 +69,7 @@ class Benchmark:
             product.evaluate(scoring, cache="eval")
         return {
             "seconds to the first update, warm": first.updates[0].seconds,
-            "seconds to score the shipped policy, warm": product.evaluate(scoring, cache="eval")[0],
+            "seconds to score the shipped policy, warm": product.evaluate(scoring, cache="eval"),
         }
 
     def spread(self) -> None:
@@ -122,25 +120,11 @@ class Benchmark:
                     (first,) = product.train(f"{flags} --steps 1", cache=cache).updates
                     mixes.append(first.seconds - first.own_seconds)
                     scoring = f"pretrained:smax {flags} --episodes 4"
-                    scorings.append(product.evaluate(scoring, cache=cache)[0])
+                    scorings.append(product.evaluate(scoring, cache=cache))
                 for use, (one, more) in (("a mix", mixes), ("an evaluation", scorings)):
                     each = (more - one) / len(FURTHER_TASKS)
                     table.add(product.name, {f"seconds in {use}, {state}": each})
         table.show()
-
-    def sizes(self) -> None:
-        for task in ("spread:50", "smax:27m_vs_30m"):
-            table = Table(f"{task}, over a run's first update")
-            for seed, product in self.turns():
-                ways = {product.name: ""} | (
-                    {"--squad 6": "--squad 6"} if product is self.ours else {}
-                )
-                for name, more in ways.items():
-                    flags = f"--tasks {task} --steps 1 --seed {seed} {more}"
-                    timing = product.train(flags, cache="sizes")
-                    step = 1e3 * timing.updates[0].own_seconds / timing.updates[0].steps
-                    table.add(name, {"ms a step": step, "peak GB": timing.peak_bytes / GB})
-            table.show()
 
     def host(self) -> None:
         for task in HOSTED:
@@ -170,21 +154,6 @@ class Benchmark:
             for part, micros in alone(task).items():
                 table.add(part, {"steps/s": 1e6 / micros})
             table.show()
-
-    def teams(self) -> None:
-        table, sizes = Table("ma2rl eval pretrained:spread, 4 episodes, warm"), TEAM_SIZES
-        for size in sizes:
-            flags = f"pretrained:spread --tasks spread:{size} --episodes 4"
-            self.ours.evaluate(flags, cache="teams")
-            for seed in self.arguments.seeds:
-                seconds, peak = self.ours.evaluate(f"{flags} --seed {seed}", cache="teams")
-                table.add("ma2rl", {f"seconds for {size}": seconds, f"GB for {size}": peak / GB})
-        table.show()
-        if self.arguments.plot:
-            curves = (
-                [table.median(f"{x} for {n}", "ma2rl") for n in sizes] for x in ("seconds", "GB")
-            )
-            plot_team_sizes(self.arguments.plot, sizes, *curves)
 
     def onnx(self) -> None:
         table, model = Table("ONNX: a step of 10 agents with 20 rows, on one core"), "model.onnx"
@@ -217,7 +186,6 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable, help="one that runs its script")
     parser.add_argument("--peer-envs", nargs="+", type=int, default=[64])
     parser.add_argument("--onnx-python", default=sys.executable, help="one with onnxruntime")
-    parser.add_argument("--plot", type=Path, help="where the part `teams` draws its figures")
     arguments = parser.parse_args()
     if arguments.keep and arguments.keep.exists():
         parser.error(f"{arguments.keep} exists, and runs or caches in it would spoil the times.")

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from ma2rl.algorithms import find_algorithm
 from ma2rl.checks.compiling import quick_jit
 from ma2rl.checks.skirmish import KINDS, LAYOUT, SIZE, TARGET_ROWS
 from ma2rl.checks.subject import shaken
 from ma2rl.core.types import View
-from ma2rl.store import Blueprint
+from ma2rl.store import Blueprint, Policy
 from ma2rl.training.config import resolve
 
 __all__ = [
@@ -39,3 +40,9 @@ def views(seed=0):
         View(entities * visible[:, None], visible, present, TARGET_ROWS),
         View(entities, visible, present, TARGET_ROWS),
     )
+
+
+def random_policy(env, **settings):
+    """The default algorithm's, with weights that all matter."""
+    blueprint = Blueprint.of(find_algorithm("ma2rl"), settings, env.layout, env.size)
+    return Policy(blueprint, shaken(blueprint.build()), blueprint.scaling())

@@ -16,9 +16,9 @@ SEEN = np.ones((3, 1, 1), "f4"), np.ones((3, 1), bool)
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
-    """For three agents, of which an update learns from two at a time."""
+    """For three agents."""
     out = tmp_path_factory.mktemp("twins")
-    how = {"steps": "30k", "squad": 2, "devices": 1, "progress": False, "out": out}
+    how = {"steps": "30k", "devices": 1, "progress": False, "out": out}
     with optimised():
         return ma2rl.train(lambda: checkup_tasks.Twins(3), **how)
 

@@ -54,9 +54,9 @@ def test_a_return_that_is_not_finite_is_never_a_score():
 
 
 def test_a_team_too_large_to_play_is_refused(untrained_file, monkeypatch, capsys):
-    monkeypatch.setattr(limits, "available_memory", lambda: 2**28)
-    assert command("eval", untrained_file, "--tasks", "spread:1000") == 2
-    assert "One step of this policy on spread:1000 needs" in capsys.readouterr().err
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**20)
+    assert command("eval", untrained_file, "--tasks", "spread:5000", "--episodes", 1) == 2
+    assert "One step of this policy on spread:5000 needs" in capsys.readouterr().err
 
 
 def test_a_seed_fixes_the_episodes_and_more_episodes_extend_them(play):

@@ -58,7 +58,10 @@ def behaviour(path):
 def assert_acts_as_recorded(policy, record):
     now, then = behaviour(policy), json.loads(record.read_bytes())
     assert now["actions"] == then["actions"]
-    np.testing.assert_allclose(now["memory"], then["memory"], atol=1e-4)
+    memory, recorded = np.array(now["memory"]), np.array(then["memory"])
+    columns = recorded.shape[-1]  # Later ones are for mechanisms that it does not use.
+    np.testing.assert_allclose(memory[..., :columns], recorded, atol=1e-4)
+    assert not memory[..., columns:].any()
 
 
 @every_format

@@ -44,20 +44,20 @@ def test_a_control_group_limits_memory_and_cores(monkeypatch, memory, cores, exp
     assert (limits.available_memory(), runtime.usable_cores()) == expected
 
 
-def test_the_compiled_programs_say_what_a_run_needs_and_fewer_agents_need_less(
+def test_the_compiled_programs_say_what_a_run_needs_and_a_narrower_network_needs_less(
     tmp_path, monkeypatch
 ):
     """Its rollouts would fit, so no bound that is known beforehand refuses it."""
     monkeypatch.setattr(limits, "available_memory", lambda: 2**21)
     monkeypatch.setattr(limits, "GIB", 2**10)  # For more digits in the message
 
-    def needed(squad):
-        settings = TINY | {"envs": 16, "algo": "asn", "hidden": 256, "squad": squad}
+    def needed(hidden):
+        settings = TINY | {"envs": 16, "algo": "asn", "hidden": hidden}
         with pytest.raises(InputError, match="needs about") as refusal:
             ma2rl.train("spread:8", out=tmp_path / "run", **settings)
         return float(re.search(r"about ([\d,.]+)", str(refusal.value))[1].replace(",", ""))
 
-    assert needed(squad=1) < 0.8 * needed(squad=0)
+    assert needed(hidden=32) < 0.8 * needed(hidden=256)
     assert not (tmp_path / "run" / "config.toml").exists()
 
 
@@ -107,5 +107,5 @@ def test_only_the_gpus_that_a_run_uses_count(monkeypatch, values, used):
     with pytest.raises(InputError, match=f"there are {used}.0 GiB"):
         job.check_memory()
     with pytest.raises(InputError, match=r"there are 1\.0 GiB"):
-        env = make_env("spread:1000")
-        limits.check_memory_to_play("", job.families["spread"].shapes.actor, env.size, env.layout)
+        own, size = job.families["spread"], ma2rl.Size(100_000, 100)
+        limits.check_memory_to_play("", own.shapes.actor, own.blueprint, size)

@@ -105,7 +105,7 @@ def test_an_episode_of_spread_is_that_of_the_size_that_it_drew():
     for actions in np.random.default_rng(0).integers(5, size=(5, 6)):
         wide, outcome = step(KEYS[0], wide, actions)
         narrow, expected = narrow_step(KEYS[0], narrow, actions[:3])
-        assert_trees_close(outcome, expected, 1e-4)
+        assert_trees_close(replace(outcome, credit=outcome.credit[:3]), expected, 1e-4)
     seen = jax.device_get((jit(ranged.observe)(KEYS[0], wide), jit(fixed.observe)(KEYS[0], narrow)))
     assert_trees_close(*map(without_padding, seen), 1e-4)
 
@@ -208,7 +208,8 @@ def levelled(rewards, sizes, durations=1.0, ranged=(True,), rollouts=1):
     present, first = np.arange(9) < sizes[..., None, None, None], np.ones((*sizes.shape, 1), bool)
     levels = jax.tree.map(jnp.asarray, Levels.initial(group, sizes.shape[1]))
     for _ in range(rollouts):
-        levels, result = levels.levelled(present, first, rewards, durations, rewards**0, 0.9)
+        seen = ma2rl.Observation(None, present, present, None, None, None)
+        levels, result = levels.levelled(seen, first, rewards, durations, rewards**0, 0.9)
     return result[..., 0, 0]
 
 
@@ -234,6 +235,5 @@ def test_levelling_keeps_a_long_life_better_than_a_short_one():
 
 def test_an_episode_keeps_the_size_that_it_began_with():
     rows, first = np.array([3, 2, 5, 4, 1]), np.array([0, 0, 1, 0, 0], bool)
-    present = (np.arange(6) < rows[:, None]).reshape(5, 1, 1, 1, 6)
-    after, sizes = starting_sizes(np.array([[6]]), present, first.reshape(5, 1, 1))
+    after, sizes = starting_sizes(np.array([[6]]), rows.reshape(5, 1, 1), first.reshape(5, 1, 1))
     assert (sizes.ravel().tolist(), after.item()) == ([6, 6, 5, 5, 5], 5)

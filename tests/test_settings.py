@@ -177,11 +177,9 @@ def test_a_flat_task_is_said_to_ignore_just_what_leaves_its_networks_alone(name)
     assert changed.ignored_when_flat() == (name,) * bool(same)
 
 
-def test_a_warm_up_needs_a_fine_tune_and_a_squad_an_objective_that_can_use_one():
-    assert resolve(TASK | {"warmup_updates": 3, "squad": 2}).unread == ("warmup_updates",)
+def test_a_warm_up_needs_a_fine_tune():
+    assert resolve(TASK | {"warmup_updates": 3}).unread == ("warmup_updates",)
     assert not resolve(TASK | {"warmup_updates": 3, "init_from": "pretrained:spread"}).unread
-    for other in ({"algo": "pqn-vdn"}, {"algo": "ma2cl"}, {"clip_value": True}):
-        assert resolve(TASK | {"squad": 2} | other).unread == ("squad",)
 
 
 def test_no_preset_and_no_config_that_a_run_wrote_counts_as_unread(config):

@@ -77,9 +77,7 @@ def test_the_first_ratio_is_one_with_every_default_on(tmp_path):
     """With one gradient step, an update's metrics are its first minibatch's. Meanwhile the
     normalisation is fitted, the filter learns, and one agent is left out."""
     settings = TINY | {"minibatches": 1, "clip": 1e-4, "steps": 32 * 8}
-    lines = metrics(
-        train(tmp_path, tasks="spread:3,flicker=0.5,time_limit=10", squad=2, **settings)
-    )
+    lines = metrics(train(tmp_path, tasks="spread:3,flicker=0.5,time_limit=10", **settings))
     assert [line["clip_fraction"] for line in lines] == [0] * 8
     assert lines[-1]["entropy"] < lines[0]["entropy"]
 

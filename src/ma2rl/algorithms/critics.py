@@ -45,7 +45,8 @@ class EntityCritic(Network):
         # Embedded apart: slicing `rows` would add a table of zeros to its gradient.
         own = self.embed(view.entities[0])
         pooled, _ = attend(self.query(own).reshape(-1, len(own)), rows, view.present)
-        size = jnp.log1p(view.present.sum(keepdims=True))  # Returns scale with it.
+        rest = 0 if view.beyond is None else view.beyond[-1]
+        size = jnp.log1p(view.present.sum(keepdims=True) + rest)  # Returns scale with it.
         counts = log_counts(view, self.counted)
         hidden = self.hidden(jnp.concatenate([own, pooled.ravel(), counts, size]))
         hidden = jax.nn.relu(hidden if view.clock is None else hidden + view.clock @ self.clock)

@@ -114,10 +114,6 @@ def _sinusoids(count: int, width: int) -> Float[np.ndarray, "count width"]:
 class ContrastivePPO(ContrastSettings, PPO):
     encodes_images = False
 
-    @property
-    def subsamples_agents(self) -> bool:
-        return False
-
     def update(
         self,
         config: UpdateConfig,

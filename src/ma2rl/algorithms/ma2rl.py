@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from ma2rl.algorithms.association import reordered, truth_by_track
 from ma2rl.algorithms.parts import (
     ACTION_GAIN,
     FurtherRound,
@@ -24,7 +25,7 @@ from ma2rl.algorithms.parts import (
 )
 from ma2rl.algorithms.settings import SkillSettings
 from ma2rl.algorithms.tables import Row, has_position, is_own
-from ma2rl.algorithms.tracks import Beliefs, Tracker, Tracks, doubt_of, existence_of
+from ma2rl.algorithms.tracks import Beliefs, Tracker, Tracks, age_of, doubt_of, existence_of
 from ma2rl.core.network import Belief, BeliefNetwork, Choice, Losses, Output
 from ma2rl.core.types import Layout, View
 from ma2rl.nn import GRU, Linear, Rng, attend, gumbel_softmax
@@ -42,6 +43,15 @@ class Memory(NamedTuple):
     action: Float[Array, " action"]
     """The last, one-hot. It is empty where the agent is told its position."""
     tracks: Tracks | None
+    ids: Float[Array, " row"] | None
+    """Each track's id, less its row, so that zeros are rows that keep their order."""
+
+
+class Prior(NamedTuple):
+    """In the order of the last step's rows."""
+
+    tracks: Tracks
+    ids: Int[Array, " row"]
 
 
 class Percept(NamedTuple):
@@ -162,7 +172,7 @@ class MA2RL(BeliefNetwork):
         features = len(self.embed.layer.weight)
         tracks = None if self.tracker is None else Tracks.blank(rows, features)
         state, own, action = map(jnp.zeros, (self.gru.width, features, self.actions))
-        return Memory(state, own, action, tracks)
+        return Memory(state, own, action, tracks, None if tracks is None else jnp.zeros(rows))
 
     def blank_noise(self, rows: int) -> Choice | None:
         return None if self.skill_head is None else Choice.among(len(self.skill_head.bias))
@@ -176,9 +186,10 @@ class MA2RL(BeliefNetwork):
             return Belief(None, None), memory
         return self._tracked(view, memory)
 
-    def filter_losses(self, prior: Tracks, truth: View) -> Losses:
+    def filter_losses(self, prior: Prior, truth: View) -> Losses:
         assert self.tracker is not None
-        return self.tracker.losses(prior, truth)
+        truth = truth if truth.ids is None else truth_by_track(*prior, truth)
+        return self.tracker.losses(prior.tracks, truth)
 
     def perceive(self, view: View, noise: Choice) -> Percept:
         own = self.embed(view.entities[0])
@@ -199,9 +210,13 @@ class MA2RL(BeliefNetwork):
 
     def decide(self, view: View, percept: Percept, recalled: Recalled, noise: Choice) -> Output:
         past, beliefs = recalled.past, recalled.beliefs if view.belief is None else view.belief
-        skill = replayed = None
+        present, visible, skill, replayed = view.present, view.visible, None, None
+        if beliefs is not None and view.ids is not None:  # Tracks have moved between rows.
+            present, visible = present | (age_of(beliefs) < 1), age_of(beliefs) == 0
         if self.skill_head is not None:
-            summary = [past] if beliefs is None else [past, _hidden_mean(beliefs, view)]
+            summary = (
+                [past] if beliefs is None else [past, _hidden_mean(beliefs, present & ~visible)]
+            )
             skill = gumbel_softmax(self.skill_head(jnp.concatenate(summary)), noise)  # Eq. 7
             replayed = Choice(noise.gumbel, skill)
 
@@ -217,10 +232,10 @@ class MA2RL(BeliefNetwork):
         weight = jnp.concatenate([embed.weight, cues.weight])
         rows = jax.nn.relu(beliefs @ weight + (embed.bias + cues.bias))
         logits, attention = self.action_decoder(
-            view, percept.own, rows, view.present, skill, past, jnp.log(existence)
+            view, percept.own, rows, present, skill, past, jnp.log(existence)
         )
         inferred = beliefs[:, : len(embed.weight)]
-        output = Output(logits, skill, attention, inferred, identified=True, noise=replayed)
+        output = Output(logits, skill, attention, inferred, view.ids is None, replayed)
         if self.tracker_loss != "inference":  # Nothing has given these their meaning.
             return output
         return replace(output, doubt=doubt_of(beliefs), existence=existence)
@@ -234,14 +249,21 @@ class MA2RL(BeliefNetwork):
         return {} if self.skill_head is None else {"skill_use": noise.chosen}
 
     def _tracked(self, view: View, memory: Memory) -> tuple[Belief, Memory]:
-        assert self.tracker is not None and memory.tracks is not None
+        assert self.tracker is not None and memory.tracks is not None and memory.ids is not None
+        rows = jnp.arange(view.visible.shape[0])
         predicted = self.tracker.predicted(memory.tracks, view, memory.own, memory.action)
-        tracks = memory.tracks.corrected(predicted, view)
+        prior = Prior(predicted, memory.ids.astype(int) + rows)
+        if view.ids is not None:
+            predicted, ids, displaced = reordered(self.tracker.layout, *prior, view)
+            present = view.present | (predicted.recency[:, 0] > 0)
+            view = replace(view, visible=view.visible & ~displaced, present=present)
+            memory = memory._replace(ids=(ids - rows).astype(float))
+        tracks = predicted.corrected(view)
         memory = memory._replace(own=view.entities[0], tracks=tracks.of_others())
-        return Belief(predicted, tracks.beliefs), memory
+        return Belief(prior, tracks.beliefs), memory
 
 
-def _hidden_mean(beliefs: Beliefs, view: View) -> Row:
+def _hidden_mean(beliefs: Beliefs, hidden: Bool[Array, " row"]) -> Row:
     """In place of eq. 4's Gaussian: the typical hidden entity, of those believed to exist."""
-    weights = jnp.where(view.present & ~view.visible, existence_of(beliefs), 0.0)
-    return (weights @ beliefs)[: view.entities.shape[-1]] / jnp.maximum(weights.sum(), 1)
+    weights, features = jnp.where(hidden, existence_of(beliefs), 0.0), (beliefs.shape[1] - 4) // 2
+    return (weights @ beliefs)[:features] / jnp.maximum(weights.sum(), 1)

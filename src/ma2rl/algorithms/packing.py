@@ -43,10 +43,12 @@ class Packed(Network):
         return output, _packed(later)
 
     def _unpacked(self, table: Table) -> Memory:
-        *own, tracks = jax.eval_shape(lambda: self.network.blank_memory(1))
+        *own, tracks, ids = jax.eval_shape(lambda: self.network.blank_memory(1))
         state, row, action = _split(table if tracks is None else table[0], own)
-        tracks = tracks and Tracks(*_split(table, tracks)).of_others()
-        return Memory(state, row, action, tracks)
+        if tracks is None:
+            return Memory(state, row, action, None, None)
+        *parts, ids = _split(jnp.where(is_own(table.shape[0])[:, None], 0.0, table), [*tracks, ids])
+        return Memory(state, row, action, Tracks(*parts), ids[:, 0])
 
 
 def with_packed_memory(network: Network) -> Network:
@@ -59,9 +61,9 @@ def with_packed_memory(network: Network) -> Network:
 
 def _packed(memory: Memory) -> Table:
     own = jnp.concatenate([memory.state, memory.own, memory.action])
-    if memory.tracks is None:
+    if memory.tracks is None or memory.ids is None:
         return own
-    table = jnp.concatenate(memory.tracks, axis=-1)
+    table = jnp.concatenate([*memory.tracks, memory.ids[:, None]], axis=-1)
     columns = max(len(own), table.shape[1])
     return jnp.where(
         is_own(table.shape[0])[:, None], widened(own, columns), widened(table, columns)

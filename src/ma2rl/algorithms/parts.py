@@ -59,9 +59,11 @@ class RowEmbedding(eqx.Module):
 
 def log_counts(view: View, columns: tuple[int, ...]) -> Float[Array, " counted"]:
     """How many rows of each counted kind the view holds, on a scale that suits any team size."""
-    totals = [view.entities[:, column].sum() for column in columns]
+    if not columns:
+        return jnp.zeros(0)
     # A user's flag may be -1 where it does not hold.
-    return jnp.log1p(jnp.maximum(jnp.stack(totals), 0)) if totals else jnp.zeros(0)
+    totals = jnp.maximum(jnp.stack([view.entities[:, column].sum() for column in columns]), 0)
+    return jnp.log1p(totals if view.beyond is None else totals + view.beyond[:-1])
 
 
 class FurtherRound(eqx.Module):

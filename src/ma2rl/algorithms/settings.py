@@ -59,6 +59,9 @@ class TrackSettings(SkillSettings):
     tracks: bool = setting(
         True, "Let the compact layers track each row, in place of the paper's autoencoders."
     )
+    neighbours: int = setting(
+        32, "With tracks and a geometry: the most rows that an agent reads; 0 for all.", high=4096
+    )
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     "hidden_norm": False,
     "beliefs": False,
     "tracks": False,
+    "neighbours": 0,
     "scale_features": False,
     "agent_ids": False,
     # Table I
@@ -175,7 +179,7 @@ PAPER_PRESET: Mapping[str, Any] = {
     # Where the paper is silent: the values of MAPPO and DT2GS, on whose code it builds.
     "truncation": "bootstrap",
     "centre_rewards": False,
-    "squad": 0,
+    "credit": "team",
     "stagger": False,
     "breakout": False,
     "horizon": 400,

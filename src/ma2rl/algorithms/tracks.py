@@ -73,12 +73,13 @@ class Tracks(NamedTuple):
         own = is_own(self.rows.shape[0])[:, None]
         return Tracks(*(jnp.where(own, 0.0, part) for part in self))
 
-    def corrected(self, predicted: "Tracks", view: View) -> "Tracks":
-        """The next tracks. A prediction's miss, spread over its steps, was an error of velocity."""
-        velocity = predicted.velocity + (view.entities - predicted.rows) * self.recency
+    def corrected(self, view: View) -> "Tracks":
+        """Of predicted tracks. A miss, spread over the steps unseen, was an error of velocity."""
+        share = self.recency / (1 - self.recency)
+        velocity = self.velocity + (view.entities - self.rows) * share
         velocity = jnp.where(self.recency > 0, velocity, 0.0)
         sighted: tuple[ArrayLike, ...] = view.entities, velocity, 1.0, 0.0, 0.0
-        predicted = predicted._replace(absence=jnp.clip(predicted.absence, 0, 2 * CERTAIN))
+        predicted = self._replace(absence=jnp.clip(self.absence, 0, 2 * CERTAIN))
         visible, present = view.visible[:, None], view.present[:, None]
         return Tracks(
             *(
@@ -90,6 +91,11 @@ class Tracks(NamedTuple):
 
 def doubt_of(beliefs: Beliefs) -> Float[Array, " row"]:
     return beliefs[:, -2]
+
+
+def age_of(beliefs: Beliefs) -> Float[Array, " row"]:
+    """From 0 in sight, to 1 for an entity that was never seen."""
+    return beliefs[:, -4]
 
 
 def existence_of(beliefs: Beliefs) -> Float[Array, " row"]:
@@ -128,7 +134,9 @@ class Tracker(eqx.Module):
             shift = self.odometry(jnp.concatenate([own - own_before, action]))
         rows = with_distances(self.layout, tracks.rows + shift)
 
-        just_seen = (tracks.recency[:, 0] == 1) & view.present
+        just_seen = tracks.recency[:, 0] == 1
+        if view.ids is None:
+            just_seen &= view.present
         company = just_seen @ rows / jnp.maximum(just_seen.sum(), 1)
         hidden = jax.nn.relu(
             self.read_track(jnp.concatenate([rows, *tracks.cues], axis=-1))

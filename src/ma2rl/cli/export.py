@@ -25,6 +25,8 @@ class Export:
     plug_in: PlugInFlags
     family: Annotated[str, tyro.conf.arg(metavar="NAME")] = ""
     """Which family the model plays, if the policy trained on several."""
+    ids: bool = False
+    """Take the ids of rows, even if the policy trained without any."""
 
     def run(self) -> None:
         out, sample = check_output(self.out, ".onnx"), self.mode.samples()
@@ -38,6 +40,6 @@ class Export:
         runtime.prepare()
         self.plug_in.find()
         policy = load_policy(self.policy)
-        samples, difference = export(policy, out, sample=sample, family=self.family)
+        samples, difference = export(policy, out, sample=sample, family=self.family, ids=self.ids)
         mode, size = "sampled" if samples else "greedy", f"{out.stat().st_size / 1000:,.0f} kB"
         print(f"{out}: {mode}, {size}, within {difference:.1e} of the JAX policy")

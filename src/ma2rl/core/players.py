@@ -21,6 +21,15 @@ Move = tuple[Decision, Memory, Output | None]
 class Player(eqx.Module):
     """Anything that chooses a team's actions: a trained actor or a script."""
 
+    @property
+    def neighbours(self) -> int:
+        """The most rows that it reads, or 0 for all."""
+        return 0
+
+    def read(self, observation: Observation) -> Observation:
+        """The part that it reads. It acts on that as it does on the whole."""
+        return observation
+
     def blank_memory(self, size: Size) -> Memory:
         return jnp.zeros((size.agents, 0))
 

@@ -75,9 +75,6 @@ class LearnSettings:
     chunk: int = setting(8, "Steps that gradients flow back through memory.", low=1, high=10_000)
     epochs: int = setting(3, "Times that each step is learned from.", low=1, high=100)
     minibatches: int = setting(8, "Gradient steps per epoch.", low=1, high=4096)
-    squad: int = setting(
-        0, "Most agents of a team that one pass of PPO learns from; 0 for all.", high=1000
-    )
     learning_rate: float = setting(
         3e-3, "Adam's rate at the start. Some baselines have their own.", high=1
     )
@@ -98,6 +95,11 @@ class LearnSettings:
         "auto",
         "What an agent learns from, where rewards differ by agent. "
         "auto is sum for a Gymnasium environment, and else mean.",
+    )
+    credit: Literal["auto", "team", "agent"] = setting(
+        "auto",
+        "Learn from the team's reward, or from each agent's part in it, if the task tells that. "
+        "auto is agent where rows are cut to neighbours.",
     )
     scale_features: bool = setting(True, "Find each column's origin and scale while training.")
     agent_ids: bool = setting(

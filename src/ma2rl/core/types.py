@@ -13,7 +13,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -26,6 +26,11 @@ from ma2rl.core.spaces import as_space, blocks, is_index, option_count
 from ma2rl.core.trees import pad_to
 
 CLOCK_DIALS = 3
+# The id of a row that does not say which entity it holds.
+NO_ID = -1
+# Memory holds ids as 32-bit floats.
+ID_LIMIT = 2**24
+ROW_ORDERS = ("fixed", "ids", "any")
 
 Flags = Bool[Array, "*batch agent"] | Bool[np.ndarray, "*batch agent"]
 
@@ -71,6 +76,9 @@ class Layout:
     """How many numbers a flat task's global state has."""
     images: tuple[Image, ...] = ()
     """The pictures and grids that each agent observes beside its rows."""
+    row_order: Literal["fixed", "ids", "any"] = "fixed"
+    """Whether an entity keeps its row, or rows change their order with `ids` or without. For a
+    user's task, it is found out."""
 
     def __post_init__(self) -> None:
         if self.action_space is None:
@@ -96,6 +104,11 @@ class Layout:
         if self.action_space is None:
             return len(self.own_actions)
         return option_count(self.action_space)
+
+    @property
+    def as_declared(self) -> "Layout":
+        """Without what only a trial of the task shows."""
+        return dataclasses.replace(self, row_order="fixed") if self.row_order == "any" else self
 
     def columns(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.features.index(name) for name in names)
@@ -140,6 +153,10 @@ class View(eqx.Module):
     """For MA2RL's own actor: what its filter makes of each row."""
     images: dict[str, Shaped[Array, "*batch_and_image"]] = eqx.field(default_factory=dict)
     """For the image encoders. Any other network gets their encodings, as columns of row 0."""
+    ids: Int[Array, "*batch row"] | None = None
+    """If rows change their order. An actor gets those of visible rows and legal targets."""
+    beyond: Float[Array, "*batch total"] | None = None
+    """With `ids`: of the rows that were cut, how many have each counted flag, and then in all."""
 
     @property
     def known(self) -> Bool[Array, "*batch row"]:
@@ -160,6 +177,10 @@ class Observation(eqx.Module):
     """For a flat task, which has no hidden rows to show its critic the world."""
     images: dict[str, Shaped[Array, "*batch_agent_and_image"]] = eqx.field(default_factory=dict)
     """By the names in the layout."""
+    ids: Int[Array, "*batch agent row"] | None = None
+    """Which entity each row holds, if rows change their order. -1 does not say."""
+    beyond: Float[Array, "*batch agent 2 total"] | None = None
+    """Set by ma2rl: `View.beyond` for the actor, and then for the critic."""
 
     @classmethod
     def of_team(
@@ -171,8 +192,9 @@ class Observation(eqx.Module):
         alive: ArrayLike = True,
         target_rows: ArrayLike | Sequence[int] = (),
         images: Mapping[str, ArrayLike] | None = None,
+        ids: ArrayLike | None = None,
     ) -> Self:
-        """A team without padding. Masks and target rows that all agents share may omit `agent`.
+        """A team without padding. Masks, ids and targets that all agents share may omit `agent`.
 
         An action mask is flat. Without one, every action is legal.
         """
@@ -190,6 +212,7 @@ class Observation(eqx.Module):
             action_mask=per_agent(jnp.asarray(action_mask, bool)),
             alive=jnp.broadcast_to(jnp.asarray(alive, bool), (agents,)),
             images={name: jnp.asarray(each) for name, each in (images or {}).items()},
+            ids=None if ids is None else per_agent(jnp.asarray(ids)),
         )
 
     @property
@@ -197,13 +220,27 @@ class Observation(eqx.Module):
         """The team, whether alive or not. The other agents are padding."""
         return self.present[..., 0]
 
+    @property
+    def targeted_rows(self) -> Bool[Array, "*batch agent row"]:
+        """Those that a legal action acts on."""
+        legal = self.action_mask[..., self.action_mask.shape[-1] - self.target_rows.shape[-1] :]
+        rows = jnp.arange(self.visible.shape[-1])[:, None]
+        return ((rows == self.target_rows[..., None, :]) & legal[..., None, :]).any(-1)
+
     def masked(self) -> View:
         """Eq. 1: what the actor gets. Every row that the agent cannot see is zero."""
-        return self._keeping(self.visible & self.present)
+        view = self._keeping(self.visible & self.present)
+        if self.ids is None:
+            return view
+        ids = jnp.where((self.visible | self.targeted_rows) & self.present, self.ids, NO_ID)
+        return dataclasses.replace(view, ids=ids, beyond=self._beyond(0))
 
     def unmasked(self) -> View:
         """What the critic and the autoencoder losses get."""
         view = self._keeping(self.present)
+        if self.ids is not None:
+            ids = jnp.where(self.present, self.ids, NO_ID)
+            view = dataclasses.replace(view, ids=ids, beyond=self._beyond(1))
         if self.state is None:
             return view
         shape = (*self.alive.shape, self.state.shape[-1])
@@ -225,7 +262,12 @@ class Observation(eqx.Module):
             action_mask=grown(self.action_mask, own_actions + size.targets),
             alive=grown(self.alive),
             images={n: grown(x, *x.shape[self.alive.ndim :]) for n, x in self.images.items()},
+            ids=None if self.ids is None else grown(self.ids, size.rows),
+            beyond=None if self.beyond is None else grown(self.beyond, *self.beyond.shape[-2:]),
         )
+
+    def _beyond(self, reader: int) -> Float[Array, "*batch agent total"] | None:
+        return None if self.beyond is None else self.beyond[..., reader, :]
 
     def _keeping(self, rows: Bool[Array, "*batch agent row"]) -> View:
         alive = self.alive[..., None]
@@ -255,6 +297,8 @@ class Outcome(eqx.Module):
     shaping: Float[Array, "*batch"] | Float[Array, "*batch agent"] | None = None
     """Hints in the shape of `reward`. Training adds them to it, and fades them out over the first
     half of the run. They are in no score."""
+    credit: Float[Array, "*batch agent"] | None = None
+    """What each agent did for the team, to learn from in a crowd. It is in no score."""
 
     @property
     def done(self) -> Bool[Array, "*batch"]:

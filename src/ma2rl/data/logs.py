@@ -10,7 +10,7 @@ from ma2rl.core.spaces import Compound, Discrete, allows, code_length, encode
 from ma2rl.core.trees import stack, take
 from ma2rl.core.types import Layout, Observation, Outcome
 from ma2rl.data.shards import Frames, as_frames, ending_with
-from ma2rl.store.inputs import as_numbers, entry, read_team
+from ma2rl.store.inputs import as_numbers, entry, read_team, with_row_ids
 
 
 def episode_from_arrays(
@@ -123,7 +123,7 @@ def _observation(layout: Layout, now: dict[str, Any], targets: Any, *, final: bo
     mask = None if final else now.get("action_mask")  # Nobody acts on it, so it may be empty.
     entities, visible, present, alive = map(now.get, ("entities", "visible", "present", "alive"))
     arrays: Any = entities, visible, mask, targets, present, alive
-    seen: Any = read_team(layout, *arrays)
+    seen: Any = with_row_ids(layout, read_team(layout, *arrays), now.get("ids"))
     # A log may hold NaN for what it does not know.
     known = seen.present & seen.alive[:, None] & np.isfinite(seen.entities).all(-1)
     return replace(seen, entities=np.where(known[..., None], seen.entities, np.float32(0)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -58,6 +59,7 @@ class EpisodeWriter:
         target_rows: ArrayLike | None = None,
         present: ArrayLike | None = None,
         alive: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
         truncated: bool = False,
         won: bool = False,
     ) -> None:
@@ -78,13 +80,16 @@ class EpisodeWriter:
             target_rows: `[target]` or `[agent, target]`.
             present: `[time, agent, row]`, false for padding.
             alive: `[time, agent]`. Of an agent that is not, only a reward is read, unless NaN.
+            ids: `[time, agent, row]`, if rows change their order.
             truncated: Whether a time limit stopped the episode, and not its own end.
             won: Whether the team won.
         """
         if not isinstance(layout, Layout):
             raise InputError(f"layout must be a ma2rl.Layout, not {type(layout).__name__}.")
         layout = checked_layout("the layout", layout)
-        masks = {"action_mask": action_mask, "present": present, "alive": alive}
+        if ids is not None:
+            layout = replace(layout, row_order="ids")
+        masks = {"action_mask": action_mask, "present": present, "alive": alive, "ids": ids}
         seen = {"entities": entities, "visible": visible, **masks}
         episode = episode_from_arrays(layout, seen, target_rows, actions, rewards, truncated, won)
         self._check_open()

@@ -67,8 +67,8 @@ class Shard:
             raise DamagedFileError(f"{path} does not say what it holds: {error}") from error
 
     def check_matches(self, layout: Layout, other: object) -> None:
-        for name, own in vars(self.header.layout).items():
-            if own != (theirs := getattr(layout, name)):
+        for name, own in vars(self.header.layout.as_declared).items():
+            if own != (theirs := getattr(layout.as_declared, name)):
                 raise InputError(
                     f"{self.path} does not match {other}: its {name} is {own}, not {theirs}."
                 )

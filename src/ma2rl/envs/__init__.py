@@ -26,6 +26,7 @@ from ma2rl.envs.names import (
 )
 from ma2rl.envs.opening import open_factory
 from ma2rl.envs.ranges import ranged_options
+from ma2rl.envs.shuffled import Shuffled
 from ma2rl.envs.unrevealed import Unrevealed
 
 __all__ = [
@@ -78,14 +79,18 @@ def make_env(
 def _built_in(family: Family, task: Task, text: str, sides: Sides) -> AnyEnv:
     options = dict(task.options)
     reveal = check_switch("reveal", options.pop("reveal", True))
+    shuffle = check_switch("shuffle", options.pop("shuffle", False))
+    ids = check_switch("ids", options.pop("ids", True)) if shuffle else True
     factories.check_options(family.name, family.make, options, skip=1)
     if sides.opponent and "enemy" in options:
         raise InputError(f"{text} and --opponent both name the enemy. Leave out one.")
     env: AnyEnv = sides.arranged(text, family.make(task.name, **options))
     if not isinstance(env, HostEnv):
+        env = Shuffled(env, ids=ids) if shuffle else env
         return env if reveal else Unrevealed(env)
-    if not reveal:
-        raise InputError(f"{family.name} tasks are not compiled in, and have no option reveal.")
+    if shuffle or not reveal:
+        option = "shuffle" if shuffle else "reveal"
+        raise InputError(f"{family.name} tasks are not compiled in, and have no option {option}.")
     return dataclasses.replace(env, task=text)
 
 

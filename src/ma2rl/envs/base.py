@@ -16,8 +16,12 @@ from ma2rl.core.settings import RewardMode
 from ma2rl.core.task_names import check_option
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 
-MAX_AGENTS = 1000
+MAX_AGENTS = 10_000
+# For a task whose own step costs the square of its team.
+MAX_PAIRED_AGENTS = 1000
 MAX_ROWS = 1_000_000
+# Of all agents at one step, where a task gives whole tables.
+MAX_TEAM_ROWS = 20_000_000
 MAX_TIME_LIMIT = 10_000
 
 State = TypeVar("State")
@@ -34,6 +38,8 @@ class Trial:
     """By episode."""
     start_alike: bool = False
     """Whether two agents saw exactly the same at their first step."""
+    reorders: bool = False
+    """Whether rows without ids changed their order."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,8 @@ class Env(abc.ABC, Generic[State]):
     """Whether scores have a win rate. For a user's task, also found out from `step`."""
     rewards_by_agent: bool = False
     """Found out from `step`, for a user's task."""
+    gives_credit: bool = False
+    """Whether outcomes have `credit`. Found out from `step`, for a user's task."""
     adaptation: Adaptation = Adaptation()
     resets_rarely: bool = False
     """Whether episodes are long and a reset is dear. A CPU then resets them one at a time."""
@@ -93,6 +101,11 @@ class Env(abc.ABC, Generic[State]):
 
     @abc.abstractmethod
     def observe(self, key: PRNGKeyArray, state: State) -> Observation: ...
+
+    def observe_near(self, key: PRNGKeyArray, state: State, rows: int) -> Observation:
+        """For a policy that reads fewer `rows` than there are. A large task may save the work of
+        those that it will cut: give at least the nearest visible ones, with their ids."""
+        return self.observe(key, state)
 
     @abc.abstractmethod
     def step(self, key: PRNGKeyArray, state: State, actions: Any) -> tuple[State, Outcome]:
@@ -149,10 +162,20 @@ def own_row_first(agents: int, rows: int) -> Int[np.ndarray, "agent row"]:
     return np.where(row == 0, own, row - (row <= own))
 
 
-def check_team_size(count: int) -> int:
-    if not 1 <= count <= MAX_AGENTS:
-        raise InputError(f"A team has from 1 to {MAX_AGENTS:,} members, not {count:,}.")
+def check_team_size(count: int, most: int = MAX_PAIRED_AGENTS) -> int:
+    if not 1 <= count <= most:
+        raise InputError(f"A team has from 1 to {most:,} members, not {count:,}.")
     return count
+
+
+def check_table_size(task: str, size: Size) -> Size:
+    """For a user's task."""
+    if check_team_size(size.agents, MAX_AGENTS) * size.rows > MAX_TEAM_ROWS:
+        raise InputError(
+            f"{task} has {size.agents:,} agents with {size.rows:,} rows each, and the limit is "
+            f"{MAX_TEAM_ROWS:,} rows in all. Give each agent its nearest entities, with ids."
+        )
+    return size
 
 
 def check_time_limit(value: object) -> int:

@@ -17,7 +17,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.task_names import Task
 from ma2rl.core.trees import pad_to
-from ma2rl.core.types import Observation, Outcome, Size
+from ma2rl.core.types import ROW_ORDERS, Observation, Outcome, Size
 from ma2rl.envs.base import Env, Trial
 from ma2rl.envs.host import Breach, HostEnv, Simulator
 from ma2rl.envs.ranges import Count, members, ranged_options
@@ -40,7 +40,9 @@ def mixture(task: Task, make: Callable[[Task], Env[Any] | HostEnv]) -> Env[Any] 
     # Its agents are in every episode, so only theirs are rewards that can be compared.
     smallest, has_wins = min(envs, key=lambda env: env.size), any(env.has_wins for env in envs)
     adaptation = dataclasses.replace(smallest.adaptation, trial=_joined_trials(envs))
-    layout = dataclasses.replace(smallest.layout, state_size=0)  # A state has its team's size.
+    order: Any = max((env.layout.row_order for env in envs), key=ROW_ORDERS.index)
+    # A state has its team's size.
+    layout = dataclasses.replace(smallest.layout, state_size=0, row_order=order)
     if isinstance(smallest, Env):
         mixed = _Compiled(envs, smallest, size, has_wins)
         mixed.layout, mixed.adaptation = layout, adaptation
@@ -69,7 +71,11 @@ def _joined_trials(envs: Sequence[Env[Any] | HostEnv]) -> Trial:
 
 def _check_alike(envs: Mapping[str, Any]) -> None:
     kinds = {
-        (dataclasses.replace(env.layout, state_size=0), type(env), env.rewards_by_agent): task
+        (
+            dataclasses.replace(env.layout.as_declared, state_size=0),
+            type(env),
+            env.rewards_by_agent,
+        ): task
         for task, env in envs.items()
     }
     if len(kinds) > 1:
@@ -85,7 +91,7 @@ class _Compiled(Env[Mixed]):
 
     def __init__(self, envs: Sequence[Env[Any]], like: Env[Any], size: Size, wins: bool) -> None:
         self._envs, self.size, self.has_wins = envs, size, wins
-        self.rewards_by_agent = like.rewards_by_agent
+        self.rewards_by_agent, self.gives_credit = like.rewards_by_agent, like.gives_credit
 
     def reset(self, key: PRNGKeyArray) -> Mixed:
         own, theirs = jax.random.split(key)
@@ -181,6 +187,8 @@ def _for_all(codes: np.ndarray | None, size: Size) -> np.ndarray | None:
 
 
 def _padded(outcome: Outcome, size: Size, pad: Callable[..., Any]) -> Outcome:
+    if outcome.credit is not None:
+        outcome = dataclasses.replace(outcome, credit=pad_to(outcome.credit, [size.agents], pad))
     if not outcome.by_agent:
         return outcome
     reward, shaping = jax.tree.map(

@@ -24,7 +24,7 @@ from ma2rl.envs.adapters.wrapper import layers
 from ma2rl.envs.base import Env
 from ma2rl.envs.checker.contract import CheckedSimulator
 from ma2rl.envs.checker.repeats import shares_a_process
-from ma2rl.envs.checker.trial import play_trial
+from ma2rl.envs.checker.trial import play_trial, with_trial
 from ma2rl.envs.factories import Factory
 from ma2rl.envs.host import Batching, Heartbeat, HostEnv
 from ma2rl.envs.workers.processes import Job, Workers, uses_workers
@@ -48,10 +48,10 @@ def open_factory(
     with printing_to(sys.stderr):
         made = _build(task, factory)
         with blaming(task, "to describe its agents and spaces", InputError):
-            env = libraries.compiled(task, made, sides)
+            env: Env[Any] = libraries.compiled(task, made, sides)
         if strict:  # Once it is compiled into a run, nothing looks at its values.
             played = play_trial(CheckedSimulator(on_host(task, env), lambda: None))
-            env.adaptation = replace(env.adaptation, trial=played)
+            env = with_trial(env, played)
         return env
 
 
@@ -107,12 +107,13 @@ class _TryOut(Job):
         )
         self._env = HostEnv(shapes.layout, shapes.size, False, lambda: simulator, task, True)
         self._copy = CheckedSimulator(self._env, heartbeat, None if self._strict else _ignore)
+        env = replace(self._env, adaptation=adaptation)
         if self._strict:  # A trial shows faults early, and whether it has wins.
-            adaptation = replace(adaptation, trial=play_trial(self._copy))
+            env = with_trial(env, play_trial(self._copy))
         unstarted: Any = None  # A factory comes back from a worker as another object.
-        env = replace(self._env, has_wins=simulator.reports_wins, start=unstarted)
+        env = replace(env, has_wins=simulator.reports_wins, start=unstarted)
         batch = (parallel.copies, parallel.restarts) if isinstance(parallel, FirstCopy) else None
-        return replace(env, adaptation=adaptation, exclusive=_runs_libsumo()), batch, seconds
+        return replace(env, exclusive=_runs_libsumo()), batch, seconds
 
     def second_copy(self, heartbeat: Heartbeat) -> bool:
         shapes = Shapes(self._env.layout, self._env.size)

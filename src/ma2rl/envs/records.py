@@ -24,6 +24,8 @@ def observation_dtype(layout: Layout, size: Size) -> np.dtype:
         ("action_mask", "?", (agents, layout.own_options + targets)),
         ("alive", "?", (agents,)),
     ]
+    if layout.row_order == "ids":
+        fields.append(("ids", "i4", (agents, rows)))
     if layout.state_size:
         fields.append(("state", "f4", (layout.state_size,)))
     if images := [(x.name, x.dtype, (agents, *x.kept_shape)) for x in layout.images]:
@@ -52,9 +54,9 @@ def step_dtype(env: HostEnv) -> np.dtype:
 
 def unpacked(kind: type[Record], records: np.ndarray) -> Record:
     """Its arrays are views of the records."""
-    absent: dict[str, Any] = {"info": {}, "shaping": None}
+    absent: dict[str, Any] = {"info": {}, "shaping": None, "credit": None}
     if kind is Observation:
-        absent = {"state": None, "images": {}}
+        absent = {"state": None, "images": {}, "ids": None, "beyond": None}
     return assembled(kind, **absent | _fields(records))
 
 

@@ -153,11 +153,6 @@ class Learner(abc.ABC):
     encodes_images: ClassVar[bool] = True
     """False if it needs the actor as it was built. Small images then become plain columns."""
 
-    @property
-    def subsamples_agents(self) -> bool:
-        """True if it reads the setting `squad`."""
-        return False
-
     def exploration(self, progress: Any) -> Any:
         """The chance of a random action, if scores are Q-values. None if they are logits."""
         return None

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.core.network import BeliefNetwork, Network
 from ma2rl.core.trees import over, take
-from ma2rl.core.types import NextSighting
+from ma2rl.core.types import NO_ID, NextSighting
 from ma2rl.learners.base import Batch, Metrics, UpdateConfig
 from ma2rl.learners.sgd import Loss, Optimisers, Parts, minibatches, minimise
 from ma2rl.learners.unroll import unroll_filter
@@ -39,7 +39,7 @@ def fit_filter(
     def loss(parts: Parts, batch: Batch, key: PRNGKeyArray) -> Loss:
         return filter_loss(config, actor.with_filter(parts["filter"]), batch)
 
-    schedule = minibatches(config, batches, key, epochs=1, agents=1)
+    schedule = minibatches(config, batches, key, epochs=1, one_agent=True)
     parts, rates = {"filter": actor.filter_weights}, {"filter": RATE_FACTOR * rate}
     parts, optimisers, metrics = minimise(config, loss, parts, optimisers, rates, batches, schedule)
     return actor.with_filter(parts["filter"]), optimisers, metrics
@@ -54,15 +54,25 @@ def filter_loss(config: UpdateConfig, actor: BeliefNetwork, batch: Batch) -> Los
 
 
 def next_sightings(
-    known: Bool[Array, "time *batch row"], last: Bool[Array, "time *batch"]
+    known: Bool[Array, "time *batch row"],
+    last: Bool[Array, "time *batch"],
+    ids: Int[Array, "time *batch row"] | None = None,
 ) -> NextSighting:
-    """`last` marks the steps after which an agent's record of its episode ends."""
+    """`last` marks the steps after which an agent's record of its episode ends.
 
-    def step(later: NextSighting, inputs: tuple[Array, Array]) -> tuple[NextSighting, NextSighting]:
-        known, goes_on = inputs
+    With `ids`, an entity's record also ends when it leaves the table.
+    """
+
+    def step(later: NextSighting, inputs: tuple) -> tuple[NextSighting, NextSighting]:
+        known, goes_on, ids, next_ids = inputs
+        if ids is not None:
+            same = (ids[..., None] == next_ids[..., None, :]) & (ids != NO_ID)[..., None]
+            wait, found = (jnp.where(same, each[..., None, :], 0).sum(-1) for each in later)
+            later = NextSighting(wait, found > 0)
         wait = jnp.where(known, 0.0, 1 + goes_on * later.wait)
         now = NextSighting(wait, known | (goes_on & later.found))
         return now, now
 
     beyond = NextSighting(jnp.zeros(known.shape[1:]), jnp.zeros_like(known[0]))
-    return jax.lax.scan(step, beyond, (known, ~last[..., None]), reverse=True)[1]
+    next_ids = None if ids is None else jnp.roll(ids, -1, axis=0)
+    return jax.lax.scan(step, beyond, (known, ~last[..., None], ids, next_ids), reverse=True)[1]

@@ -26,6 +26,8 @@ class Group:
     offline: bool = False
     ranged: tuple[int, ...] = ()
     """Those of its tasks whose rewards are levelled by size."""
+    reordered: bool = False
+    """Whether its tables have ids."""
 
     @property
     def work(self) -> int:
@@ -33,18 +35,25 @@ class Group:
 
     def joined(self, other: "Group") -> "Group":
         size = Size(*map(max, self.size, other.size))
-        return Group(self.tasks + other.tasks, size, self.offline, self.ranged + other.ranged)
+        tasks, ranged = self.tasks + other.tasks, self.ranged + other.ranged
+        return replace(self, tasks=tasks, size=size, ranged=ranged)
 
 
 def group_tasks(
-    sizes: Sequence[Size], offline: Container[int] = (), ranged: Container[int] = ()
+    sizes: Sequence[Size],
+    offline: Container[int] = (),
+    ranged: Container[int] = (),
+    reordered: Container[int] = (),
 ) -> tuple[Group, ...]:
-    """Offline tasks have another loss, so they stay apart from the rest."""
+    """Offline tasks have another loss, and tables with ids more arrays. So each stays apart."""
     alone = [
-        Group((task,), size, task in offline, (task,) * (task in ranged))
+        Group((task,), size, task in offline, (task,) * (task in ranged), task in reordered)
         for task, size in enumerate(sizes)
     ]
-    kinds = ([group for group in alone if group.offline == kind] for kind in (False, True))
+    kinds = (
+        [group for group in alone if (group.offline, group.reordered) == kind]
+        for kind in itertools.product((False, True), repeat=2)
+    )
     return tuple(itertools.chain.from_iterable(map(_merged, kinds)))
 
 

@@ -16,6 +16,10 @@ def imitation_loss(
 ) -> tuple[Float[Array, ""], Metrics]:
     """The critic learns the value of the data, so an advantage is over the demonstrator's."""
     settings, nats = config.settings, -policy.log_probability(batch.decision.action)
+    if batch.inputs.observation.ids is not None and config.space is None:
+        # An action on a target that was cut from the table cannot be learned.
+        legal, action = batch.inputs.observation.action_mask, batch.decision.action
+        nats = jnp.where(jnp.take_along_axis(legal, action[..., None], axis=-1)[..., 0], nats, 0.0)
     loss = plain = batch.mean_over_agents(nats)
     if settings.imitation == "weighted":  # MARWIL (Wang et al. 2018)
         exponents = batch.advantage / settings.imitation_temperature

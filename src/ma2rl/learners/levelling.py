@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ma2rl.backend.placement import ByEnv, mean_over_devices
+from ma2rl.core.types import Observation
 from ma2rl.learners.advantages import ByStep
 from ma2rl.learners.groups import Group
 
@@ -23,7 +24,7 @@ Sizes = Int[Array, "time env task"]
 
 
 class Levels(eqx.Module):
-    """Decaying averages, by an episode's rows at its start."""
+    """Decaying averages, by an episode's rows at its start. Cut tables add the team's size."""
 
     ranged: Bool[Array, " task"]
     steps: BySize
@@ -36,13 +37,14 @@ class Levels(eqx.Module):
     @staticmethod
     def initial(group: Group, envs: int) -> "Levels":
         ranged: Any = np.isin(group.tasks, group.ranged)
-        zeros: Any = np.zeros((len(ranged), group.size.rows + 1), np.float32)
+        largest = group.size.rows + group.reordered * group.size.agents
+        zeros: Any = np.zeros((len(ranged), largest + 1), np.float32)
         size = ByEnv(np.zeros((envs, len(ranged)), np.int32))
         return Levels(ranged, zeros, zeros, zeros, zeros, size)
 
     def levelled(
         self,
-        present: Array,
+        seen: Observation,
         first: Array,
         rewards: ByStep,
         durations: ByStep,
@@ -50,7 +52,8 @@ class Levels(eqx.Module):
         decay: float,
     ) -> tuple["Levels", ByStep]:
         """Each reward lasts for its `durations`, so that the best play stays the best."""
-        size, sizes = starting_sizes(self.size.value, present, first)
+        now = seen.present.sum(-1).max(-1) + (0 if seen.ids is None else seen.members.sum(-1))
+        size, sizes = starting_sizes(self.size.value, now, first)
         place = np.arange(len(self.ranged)), sizes
 
         def total(values: Any) -> BySize:
@@ -73,9 +76,7 @@ class Levels(eqx.Module):
 
 
 def starting_sizes(
-    before: Int[Array, "env task"],
-    present: Bool[Array, "time env task agent row"],
-    first: Bool[Array, "time env task"],
+    before: Int[Array, "env task"], now: Sizes, first: Bool[Array, "time env task"]
 ) -> tuple[Int[Array, "env task"], Sizes]:
     """After the rollout, and at each step. Rows may come and go within an episode."""
 
@@ -83,4 +84,4 @@ def starting_sizes(
         size = jnp.where(*inputs, size)
         return size, size
 
-    return jax.lax.scan(step, before, (first, present.sum(-1).max(-1)))
+    return jax.lax.scan(step, before, (first, now))

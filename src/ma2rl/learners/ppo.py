@@ -53,10 +53,6 @@ class PPO(PPOSettings, Learner):
 
     imitates = True
 
-    @property
-    def subsamples_agents(self) -> bool:
-        return not self.clip_value  # A few agents' value would be clipped against the team's.
-
     def init(self, config: UpdateConfig, networks: ActorCritic, envs: int) -> OnPolicyState:
         memory = networks.critic.blank_memory
         advantages = tuple(AdvantageState.initial(each, memory, envs) for each in config.groups)
@@ -78,9 +74,8 @@ class PPO(PPOSettings, Learner):
         def loss(parts: dict[str, Network], batch: Batch, key: PRNGKeyArray) -> Loss:
             return self.loss(config, ActorCritic(**parts), batch, key)
 
-        settings, rates = config.settings, learning_rates(config, steps)
-        agents = settings.squad if self.subsamples_agents else 0
-        schedule = minibatches(config, batches, key, settings.epochs, agents)
+        rates = learning_rates(config, steps)
+        schedule = minibatches(config, batches, key, config.settings.epochs)
         parts, optimisers, metrics = minimise(
             config, loss, vars(state.networks), state.optimisers, rates, batches, schedule
         )

@@ -112,7 +112,7 @@ def _of_group(
     durations = 1 + jnp.where(terminated, skipped, 0.0)
     if (levels := statistics.levels) is not None:
         levels, reward = levels.levelled(
-            seen.present, steps == 0, reward, durations, value_weight, settings.value_decay
+            seen, steps == 0, reward, durations, value_weight, settings.value_decay
         )
         statistics = replace(statistics, levels=levels)
     if entropy_bonus is not None:
@@ -123,7 +123,8 @@ def _of_group(
         )
         reward -= statistics.mean_reward[:, None] * durations
 
-    sightings = next_sightings(seen.unmasked().known, given.done[..., None] | ~stays)
+    truth = seen.unmasked()
+    sightings = next_sightings(truth.known, given.done[..., None] | ~stays, truth.ids)
     return statistics, Experience(
         Batch(inputs, rollout.decision, given.done, weight, value_weight, sightings, group.offline),
         successor,

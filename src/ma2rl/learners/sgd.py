@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.placement import mean_over_devices, own_key
 from ma2rl.backend.slices import image_rows, slice_count
-from ma2rl.core.trees import merge_axes, take
+from ma2rl.core.trees import merge_axes
 from ma2rl.learners.base import Batch, Metrics, UpdateConfig
-from ma2rl.learners.subsampling import AgentSample, of_agents, sample_agents
+from ma2rl.learners.subsampling import of_agents, sample_agents
 
 # Adam without its rate, which follows a schedule.
 ADAM = optax.scale_by_adam(eps=1e-5)
@@ -28,8 +28,8 @@ Loss = tuple[Float[Array, ""], Metrics]
 
 class Minibatch(NamedTuple):
     chunks: Int[Array, " chunk"]
-    agents: list[AgentSample | None]
-    """By group, under the axes `chunk task`. None where the whole team learns."""
+    agents: list[Int[Array, "chunk task"] | None]
+    """By group. None where the whole team learns."""
     key: PRNGKeyArray
 
 
@@ -63,7 +63,7 @@ def minimise(
         results = []
         for batch, agents in zip(batches, minibatch.agents, strict=True):
             part = merge_axes(chunks_of(batch, minibatch.chunks, settings.chunks_per_env), 1)
-            part = part if agents is None else of_agents(config, part, merge_axes(agents, 0))
+            part = part if agents is None else of_agents(part, merge_axes(agents, 0))
             total, metrics = loss(parts, part, minibatch.key)
             results.append(metrics | {"loss": total})
         metrics = mean_by_name(results, [len(group.tasks) for group in config.groups])
@@ -102,15 +102,20 @@ def learning_rates(config: UpdateConfig, steps: Float[Array, ""]) -> dict[str, A
 
 
 def minibatches(
-    config: UpdateConfig, batches: Sequence[Batch], key: PRNGKeyArray, epochs: int, agents: int = 0
+    config: UpdateConfig,
+    batches: Sequence[Batch],
+    key: PRNGKeyArray,
+    epochs: int,
+    *,
+    one_agent: bool = False,
 ) -> Minibatch:
     """Under the axes `gradient_step slice`. Every chunk appears once in each epoch.
 
-    Of a team, a minibatch holds at most so many `agents`, unless that is 0.
+    A chunk holds its whole team, or `one_agent`.
     """
     settings, gradient_steps = config.settings, epochs * config.settings.minibatches
     chunks = batches[0].done.shape[1] * settings.chunks_per_env
-    counts = [min(agents or each.size.agents, each.size.agents) for each in config.groups]
+    counts = [1 if one_agent else each.size.agents for each in config.groups]
     rows_per_chunk = settings.chunk * sum(
         len(group.tasks) * count * (group.size.rows + image_rows(x.inputs.observation.images, 4))
         for group, count, x in zip(config.groups, counts, batches, strict=True)
@@ -120,13 +125,12 @@ def minibatches(
     keys = jax.random.split(own_key(key), len(batches) + 1 + gradient_steps * slices)
     order = jnp.argsort(jax.random.bits(keys[len(batches)], (epochs, chunks)))
     order = order.reshape(gradient_steps, slices, -1)
-    epoch = np.arange(len(order))[:, None, None] // settings.minibatches
 
-    def sample(group: int, alive: Array) -> AgentSample | None:
+    def sample(group: int, alive: Array) -> Array | None:
         if counts[group] == alive.shape[-1]:
             return None
         alive = chunks_of(alive, jnp.arange(chunks), settings.chunks_per_env)
-        return take(sample_agents(keys[group], alive, counts[group], epochs), (epoch, order))
+        return sample_agents(keys[group], alive)[order]
 
     samples = [sample(group, batch.inputs.alive) for group, batch in enumerate(batches)]
     return Minibatch(order, samples, keys[len(batches) + 1 :].reshape(order.shape[:2]))

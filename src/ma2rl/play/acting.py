@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ma2rl.core.agent_ids import with_ids
 from ma2rl.core.columns import as_read
+from ma2rl.core.neighbours import in_reach, size_as_read
 from ma2rl.core.network import Choice, Memory, Network, Output
 from ma2rl.core.players import Move, Player
 from ma2rl.core.trees import zero_where
@@ -71,9 +72,18 @@ class Actor(Player):
     reads_ids: bool = eqx.field(static=True, default=False)
     squashed: bool = eqx.field(static=True, default=False)
     """Whether a tanh keeps real actions within their bounds, in place of a clip."""
+    most_rows: int = eqx.field(static=True, default=0)
+
+    @property
+    def neighbours(self) -> int:
+        return self.most_rows
+
+    def read(self, observation: Observation) -> Observation:
+        return in_reach(observation, self.layout, self.neighbours)
 
     def blank_memory(self, size: Size) -> Memory:
-        return _for_each(size.agents, self.network.blank_memory(size.rows))
+        rows = size_as_read(size, self.neighbours).rows
+        return _for_each(size.agents, self.network.blank_memory(rows))
 
     def draw(self, key: PRNGKeyArray, size: Size) -> Draws:
         zeros = self.blank_draws(size)
@@ -98,7 +108,7 @@ class Actor(Player):
         ids: Int[Array, " agent"] | None = None,
     ) -> Move:
         """Every agent acts on its masked view, or as `recorded`. One that is not alive forgets."""
-        observation = as_read(observation, self.layout)
+        observation = as_read(self.read(observation), self.layout)
         if self.reads_ids:
             observation = with_ids(observation, ids)
         output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)

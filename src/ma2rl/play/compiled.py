@@ -17,6 +17,7 @@ from ma2rl.backend.branching import rarely
 from ma2rl.backend.kernels import for_cpu
 from ma2rl.backend.keys import as_key
 from ma2rl.backend.slices import in_slices
+from ma2rl.core.neighbours import size_as_read
 from ma2rl.core.network import Memory
 from ma2rl.core.players import Player, bot_of, told
 from ma2rl.core.spaces import decode
@@ -63,15 +64,19 @@ def play(
     perturbation: Float[Array, "env agent score"] | None = None,
     *,
     successors: bool = True,
+    whole: bool = False,
 ) -> tuple[Runner, Step]:
+    """Steps keep what the player reads of each observation, or the `whole`."""
+    observe = env.observe if whole else functools.partial(observed, env, player)
+
     def advance(runner: Runner, inputs: tuple[Keys, Any]) -> tuple[Runner, Step]:
         (key, draws), state = inputs, runner.env_state
         if key.reset is not None:
             state = _running_state(env, runner, key.reset)
-        observation, board = env.observe(key.observe, state), env.board(state)
+        observation, board = observe(key.observe, state), env.board(state)
         decision, memory, output = player(observation, runner.memory, draws)
         state, outcome = env.step(key.step, state, decode(env.layout.action_space, decision.action))
-        successor: Any = env.observe(key.successor, state) if successors else None
+        successor: Any = observe(key.successor, state) if successors else None
         kept = Rollout(observation, decision, outcome, successor)
         step = Step(kept, output, env.enemy_targets(state), (board, env.board(state)))
         return Runner(state, zero_where(outcome.done, memory), ~outcome.done), step
@@ -79,9 +84,15 @@ def play(
     draws = over(2, lambda key: player.draw(key, env.size))(keys.player)
     if perturbation is not None:
         draws = replace(draws, perturbation=jax.lax.broadcast(perturbation, keys.player.shape[:1]))
-    rows = env.size.agents * env.size.rows
+    rows = env.size.agents * size_as_read(env.size, player.neighbours).rows
     advance_all = in_slices(for_cpu(jax.vmap(advance)), len(runners.running), rows)
     return jax.lax.scan(advance_all, runners, (keys, draws))
+
+
+def observed(env: Env[Any], player: Player, key: PRNGKeyArray, state: Any) -> Observation:
+    if 0 < player.neighbours < env.size.rows:
+        return player.read(env.observe_near(key, state, player.neighbours))
+    return player.read(env.observe(key, state))
 
 
 def _running_state(env: Env[Any], runner: Runner, key: PRNGKeyArray) -> Any:
@@ -109,14 +120,16 @@ class CompiledSource(Source):
             for episode, steps in self._one_by_one(player, range(episodes), seed):
                 yield Results(episode, np.asarray(steps.observation.members), steps.outcome)
             return
-        for episode, kept in self._in_batches(self._outcomes, player, range(episodes), seed):
+        most = self._at_once(player.neighbours)
+        for episode, kept in self._in_batches(self._outcomes, player, range(episodes), seed, most):
             yield Results(episode, *kept)
 
     def experience(self, player: Player, episodes: range, seed: int) -> Generator[Kept, None, None]:
         if bot_of(player):
             yield from ((n, bare(x, player)) for n, x in self._one_by_one(player, episodes, seed))
         else:
-            yield from self._in_batches(self._experience, player, episodes, seed, KEPT_SHARE)
+            most = max(1, int(KEPT_SHARE * self._at_once(neighbours=0)))
+            yield from self._in_batches(self._experience, player, episodes, seed, most)
 
     def steps(self, player: Player, episodes: int, seed: int) -> Generator[Step, None, None]:
         for key in episode_keys(seed, episodes):
@@ -150,11 +163,14 @@ class CompiledSource(Source):
             steps = [step.kept for _, step, _ in self.episode(player, keys[number])]
             yield np.full(len(steps), number), stack(steps)
 
+    def _at_once(self, neighbours: int) -> int:
+        own = size_as_read(self._env.size, neighbours)
+        agents, rows, _ = max(own, self._env.other_side or own)
+        return max(1, min(ROWS_PER_BATCH // (agents * rows), MAX_BATCH))
+
     def _in_batches(
-        self, program: Any, player: Player, episodes: range, seed: int, share: float = 1.0
+        self, program: Any, player: Player, episodes: range, seed: int, most: int
     ) -> Iterator[tuple[Int[np.ndarray, " step"], Any]]:
-        agents, rows, _ = max(self._env.size, self._env.other_side or self._env.size)
-        most = max(1, int(share * min(ROWS_PER_BATCH // (agents * rows), MAX_BATCH)))
         batches = math.ceil(len(episodes) / most)
         numbers = episodes.start + np.arange(batches * math.ceil(len(episodes) / batches))
         keys = episode_keys(seed, numbers[-1] + 1)
@@ -191,10 +207,12 @@ def _start(env: Env[Any], player: Player, keys: UInt32[Array, "env 2"]) -> Under
     return jax.vmap(start)(keys)
 
 
-def _stretch(env: Env[Any], player: Player, state: Underway, length: int) -> tuple[Underway, Step]:
+def _stretch(
+    env: Env[Any], player: Player, state: Underway, length: int, *, whole: bool = False
+) -> tuple[Underway, Step]:
     runners, chains = state
     chains, keys = jax.vmap(functools.partial(_unwound, length), out_axes=(0, 1))(chains)
-    runners, steps = play(env, player, runners, keys)
+    runners, steps = play(env, player, runners, keys, whole=whole)
     return (runners, chains), steps
 
 
@@ -204,7 +222,7 @@ def _outcomes(env: Env[Any], player: Player, state: Underway) -> tuple[Underway,
 
 
 def _experience(env: Env[Any], player: Player, state: Underway) -> tuple[Underway, Array, Rollout]:
-    state, steps = _stretch(env, player, state, STRETCH)
+    state, steps = _stretch(env, player, state, STRETCH, whole=True)
     return state, steps.kept.outcome.done, bare(steps.kept, player)
 
 

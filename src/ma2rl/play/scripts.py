@@ -28,14 +28,17 @@ class Greedy(Script):
 
     def choose(self, observation: Observation, key: PRNGKeyArray) -> Array:
         distances = _landmark_distances(observation)
-        agents = len(distances)
+        agents = jnp.arange(len(distances))
 
-        def pair(free: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            agent, landmark = jnp.divmod(free.argmin(), agents)
-            return free.at[agent].set(jnp.inf).at[:, landmark].set(jnp.inf), (agent, landmark)
+        def pair(chosen: Array) -> Array:
+            """Two that are each other's closest would be paired anyway, so all such go at once."""
+            taken = (chosen[:, None] == agents).any(0)
+            free = jnp.where((chosen[:, None] >= 0) | taken, jnp.inf, distances)
+            wanted = free.argmin(1)
+            return jnp.where((chosen < 0) & (free.argmin(0)[wanted] == agents), wanted, chosen)
 
-        _, (order, landmarks) = jax.lax.scan(pair, distances, length=agents)
-        return _steer(observation, landmarks[jnp.argsort(order)])
+        unpaired = jnp.full_like(agents, -1)
+        return _steer(observation, jax.lax.while_loop(lambda x: (x < 0).any(), pair, unpaired))
 
 
 SCRIPTS: dict[str, type[Script]] = {"random": Random, "nearest": Nearest, "greedy": Greedy}
@@ -67,7 +70,8 @@ def _landmark_offsets(observation: Observation) -> Float[Array, "agent landmark 
 def _landmark_distances(observation: Observation) -> Float[Array, "agent landmark"]:
     """Padding is far, but not infinitely, so that it pairs off last."""
     there = observation.alive[:, None] & observation.present[:, len(observation.alive) :]
-    return jnp.where(there, jnp.linalg.norm(_landmark_offsets(observation), axis=-1), 1e9)
+    distances = jnp.linalg.norm(_landmark_offsets(observation), axis=-1)
+    return jnp.where(there & jnp.isfinite(distances), distances, 1e9)
 
 
 def _steer(observation: Observation, landmarks: Int[Array, " agent"]) -> Int[Array, " agent"]:

@@ -2,25 +2,31 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from ma2rl.backend import runtime
 from ma2rl.core.errors import InputError
+from ma2rl.core.neighbours import in_reach, size_as_read
 from ma2rl.core.network import Output
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.trees import stack
-from ma2rl.core.types import Layout, Observation, Outcome
+from ma2rl.core.types import Layout, Observation, Outcome, Size
 from ma2rl.envs import AnyEnv
 from ma2rl.envs.base import Board
+from ma2rl.play.acting import Actor
 from ma2rl.play.base import Step
 from ma2rl.play.sources import open_source
 
 # Steps × agents × rows of one episode, which bounds the memory taken.
 MAX_TRACED_ROWS = 1_000_000
+# A script reads every row. If an episode this short would not fit, only the nearest are kept.
+SHORT_EPISODE, SCRIPT_ROWS = 26, 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Trace:
 
     layout: Layout
     observation: Observation
-    """One longer than the rest: it ends with the final state."""
+    """One longer than the rest: it ends with the final state. It has the rows that were read."""
     actions: np.ndarray
     """Each agent's index or code."""
     output: Output | None
@@ -80,15 +86,27 @@ def check_geometry(task: str, layout: Layout) -> None:
 
 def tracer(env: AnyEnv, player: Player, run: RunSettings) -> Callable[[int, int], Iterator[Trace]]:
     """A function of a count and a seed, which plays the episodes that evaluation would."""
-    _check_room(env, frames=2)
-    source = open_source(env, run)
+    rows, layout = player.neighbours, env.layout
+    crowded = env.size.agents * env.size.rows > MAX_TRACED_ROWS / SHORT_EPISODE
+    if isinstance(player, Actor):
+        layout = player.layout if player.layout.row_order == "any" else layout
+    elif crowded and layout.geometry:
+        rows = SCRIPT_ROWS
+    _check_room(size := size_as_read(env.size, rows), frames=2)
+    source, read = open_source(env, run), runtime.jit(lambda seen: in_reach(seen, layout, rows))
+
+    def as_read(step: Step) -> Step:
+        if size == env.size and layout.row_order == "fixed":
+            return step
+        seen, successor = jax.device_get([read(step.kept.observation), read(step.kept.successor)])
+        return replace(step, kept=replace(step.kept, observation=seen, successor=successor))
 
     def traces(episodes: int, seed: int) -> Iterator[Trace]:
         steps = []
         with contextlib.closing(source.steps(player, episodes, seed)) as stream:
             for step in stream:
-                steps.append(step)
-                _check_room(env, frames=len(steps) + 1)
+                steps.append(as_read(step))
+                _check_room(size, frames=len(steps) + 1)
                 if step.kept.outcome.done:
                     yield _joined(env, steps)
                     steps = []
@@ -107,8 +125,8 @@ def _joined(env: AnyEnv, steps: list[Step]) -> Trace:
     return Trace(env.layout, observation, actions, output, outcome, enemy_targets, board)
 
 
-def _check_room(env: AnyEnv, frames: int) -> None:
-    agents, rows, _ = env.size
+def _check_room(size: Size, frames: int) -> None:
+    agents, rows, _ = size
     if frames * agents * rows > MAX_TRACED_ROWS:
         raise InputError(
             f"{frames:,} steps of {agents:,} agents with {rows:,} rows each are more than the "

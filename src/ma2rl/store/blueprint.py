@@ -12,6 +12,7 @@ import numpy as np
 
 from ma2rl.algorithms import BUILT_IN, REPLAYS_FOR
 from ma2rl.algorithms.base import Algorithm
+from ma2rl.algorithms.settings import TrackSettings, guesses_rows, uses_tracks
 from ma2rl.algorithms.stock import as_weights
 from ma2rl.algorithms.vision import WithVision, layout_with_encodings
 from ma2rl.backend.keys import Stream
@@ -21,7 +22,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.spaces import action_kind
-from ma2rl.core.types import Geometry, Layout, Size
+from ma2rl.core.types import ROW_ORDERS, Geometry, Layout, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.flat_view import MAX_NUMBERS
 from ma2rl.nn import Rng, Scaling
@@ -50,6 +51,8 @@ class Blueprint:
     scale_features: bool = True
     reads_ids: bool = False
     """Whether each agent is told its place in the team."""
+    matches_rows: bool = True
+    """Whether it matches rows by their values, on a task that it is told reorders them."""
     kin: tuple["Blueprint", ...] = ()
     """For the policy's further families."""
 
@@ -82,6 +85,33 @@ class Blueprint:
     def network_layout(self) -> Layout:
         """With every column that the networks are given."""
         return layout_with_ids(self.layout) if self.reads_ids else self.layout
+
+    @property
+    def neighbours(self) -> int:
+        """The most rows that an agent reads, or 0 for all."""
+        tracks = isinstance(self.model, TrackSettings) and uses_tracks(vars(self.model))
+        return int(self.model.neighbours) if tracks and self.layout.geometry else 0
+
+    @property
+    def needs_fixed_rows(self) -> bool:
+        """Whether it remembers by row, and cannot follow an entity to another."""
+        values = vars(self.model) if self.algo in BUILT_IN and not self.layout.flat else {}
+        by_row = guesses_rows(values) and not uses_tracks(values)
+        return by_row or values.get("context", 1) > 1
+
+    def check_follows_ids(self) -> None:
+        if self.layout.flat:
+            raise InputError("A flat view has no rows to give ids to. Agents have agent_ids.")
+        if self.needs_fixed_rows and self.layout.row_order == "fixed":
+            raise InputError(
+                "This policy has no tracks, and remembers entities by their rows. "
+                "Keep each in one row, and leave out ids."
+            )
+
+    def for_rows_of(self, layout: Layout) -> "Blueprint":
+        """Ready for a task whose rows change their order."""
+        order = max(self.layout.row_order, layout.row_order, key=ROW_ORDERS.index)
+        return replace(self, layout=replace(self.layout, row_order=order))
 
     @property
     def algo(self) -> str:

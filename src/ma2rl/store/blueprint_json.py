@@ -24,6 +24,7 @@ def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
         "layout": dataclasses.asdict(blueprint.layout),
         "size": blueprint.size._asdict(),
         "reads_ids": blueprint.reads_ids,
+        "matches_rows": blueprint.matches_rows,
     } | ({"kin": list(map(blueprint_as_json, blueprint.kin))} if blueprint.kin else {})
 
 
@@ -63,4 +64,5 @@ def _blueprint(metadata: dict[str, Any], version: int) -> Blueprint:
     size = {name: parse_count(name, n, high=MAX_ROWS) for name, n in metadata["size"].items()}
     layout = layout_from_json(metadata["layout"])
     blueprint = Blueprint.of(algorithm, converted(model, fields), layout, Size(**size))
-    return dataclasses.replace(blueprint, reads_ids=metadata.get("reads_ids") is True)
+    flags: Any = {name: metadata.get(name) is True for name in ("reads_ids", "matches_rows")}
+    return dataclasses.replace(blueprint, **flags)

@@ -1,6 +1,7 @@
 """The arguments of `Policy.act`, checked before they reach compiled code."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from ma2rl.core.errors import InputError
 from ma2rl.core.nested_masks import FORMS, flat_mask
+from ma2rl.core.row_ids import IDS_FIX, as_ids, id_fault
 from ma2rl.core.spaces import Space, can_act, option_count
 from ma2rl.core.trees import host_zeros
-from ma2rl.core.types import Layout, Observation
+from ma2rl.core.types import NO_ID, Layout, Observation
 from ma2rl.envs.adapters.observation_spaces import read_image
 
 
@@ -57,6 +59,24 @@ def read_team(
         raise InputError(f"Agent {stuck[0]} has no legal action. Allow one, or leave it out.")
     arrays: Any = (table, seen, real, targets, legal, living)
     return Observation(*arrays)
+
+
+def with_row_ids(layout: Layout, seen: Any, ids: ArrayLike | None) -> Any:
+    if ids is None and layout.row_order == "ids":
+        raise InputError(
+            f"This layout's rows have ids. Pass ids, or ids={NO_ID} to match rows by their values."
+        )
+    if ids is None:
+        return seen
+    numbers, shape = as_numbers("ids", ids, float), seen.visible.shape
+    if numbers.shape not in ((), shape[1:], shape):
+        raise InputError(
+            f"ids has shape {list(numbers.shape)}, and must be [agents, rows]: {list(shape)}."
+        )
+    numbers = np.broadcast_to(numbers, shape)
+    if fault := id_fault(numbers, seen.present & seen.alive[:, None]):
+        raise InputError(f"For agent {fault[0]}, {fault[1]} Fix: {IDS_FIX}")
+    return replace(seen, ids=as_ids(numbers))
 
 
 def read_memory(memory: Any, agents: int, shapes: Any, with_another_row: Any) -> Any:

@@ -12,14 +12,18 @@ Expected = Mapping[str, Any]
 """By name, something with the shape and type that today's format has."""
 
 # What each format did by default, where today's default is another.
-IMPLIED_BY_FORMAT_2 = {"agent_ids": False, "squad": 6, "stagger": False}
+IMPLIED_BY_FORMAT_2 = {
+    "agent_ids": False,
+    "stagger": False,
+    "neighbours": 0,
+    "credit": "team",
+}
 IMPLIED_BY_FORMAT_1 = IMPLIED_BY_FORMAT_2 | {
     "tracks": False,
     "hidden_norm": False,
     "scale_features": False,
     "truncation": "bootstrap",
     "centre_rewards": False,
-    "squad": 0,
     "breakout": False,
 }
 # And for one algorithm alone.
@@ -30,7 +34,7 @@ LATER_SETTINGS = (
     *("data", "imitation", "imitation_temperature", "imitation_weight"),
 )
 # Format 2 had these, for mechanisms that have gone.
-REMOVED_SETTINGS = ("held_noise",)
+REMOVED_SETTINGS = ("held_noise", "squad")
 # Format 1's value normaliser never used a smaller variance.
 FORMAT_1_MIN_VARIANCE = 0.01
 # The arrays that format 2 lacked.

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from ma2rl.algorithms.packing import with_packed_memory
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import as_key
+from ma2rl.core.neighbours import size_as_read
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.paths import check_output, user_path, writing_output
 from ma2rl.core.settings import RewardMode
@@ -27,7 +28,7 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.play.acting import Actor
 from ma2rl.store.blueprint import Blueprint
-from ma2rl.store.inputs import read_ids, read_images, read_memory, read_team
+from ma2rl.store.inputs import read_ids, read_images, read_memory, read_team, with_row_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,10 @@ class Policy:
         """That of the task's family. A task that it cannot play is refused."""
         own = self.by_family.get(layout.family, self)
         own.blueprint.check_fits(task, layout, size)
-        return own
+        blueprint = own.blueprint.for_rows_of(
+            layout if own.blueprint.matches_rows else layout.as_declared
+        )
+        return own if blueprint == own.blueprint else dataclasses.replace(own, blueprint=blueprint)
 
     @staticmethod
     def untrained(blueprint: Blueprint, seed: int = 0, gain: float = 1.0) -> "Policy":
@@ -85,6 +89,7 @@ class Policy:
             exploration,
             self.blueprint.reads_ids,
             self.blueprint.algorithm.objective.squashes,
+            self.blueprint.neighbours,
         )
 
     def deployed_actor(self, *, sample: bool | None = None) -> Actor:
@@ -106,6 +111,7 @@ class Policy:
         action_mask: Any = None,
         target_rows: ArrayLike | None = None,
         present: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
         agent_ids: ArrayLike | None = None,
         images: Mapping[str, ArrayLike] | None = None,
         sample: bool | None = None,
@@ -119,8 +125,9 @@ class Policy:
         Each new combination of shapes compiles once: if they keep changing, pad and give `present`.
 
         Args:
-            entities: `[agent, row, feature]`. Row 0 is the agent itself. Keep each entity in one
-                row through an episode. If their number changes, rows came or went at the end.
+            entities: `[agent, row, feature]`. Row 0 is the agent itself. Without `ids`, keep each
+                entity in one row, unless the policy trained on rows that change their order. If
+                their number changes, rows came or went at the end.
             visible: `[agent, row]`. Row 0 must be. A hidden row is never read, and may be NaN.
             memory: What the last step returned, or None at an episode's start. Drop the entry of
                 an agent that leaves, and give zeros to one that joins.
@@ -129,6 +136,8 @@ class Policy:
             target_rows: `[target]` or `[agent, target]`: the rows that the last actions act on.
                 A policy with targeted actions needs it.
             present: `[agent, row]`, false for padding. Without it, every row is an entity.
+            ids: `[agent, row]`: which entity each row holds, or -1 where that is not known. Give
+                them at every step of an episode, or at none.
             agent_ids: `[agent]`: each one's place in the whole team, from 0. Without it, they are
                 the whole team, in order. A flat policy reads it, as does one whose agents started
                 out alike.
@@ -138,6 +147,9 @@ class Policy:
             rng: Sample with this generator.
         """
         observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
+        if ids is not None:
+            self.blueprint.check_follows_ids()
+        observation = self._with_room(with_row_ids(self.layout, observation, ids), memory)
         agents, rows = observation.visible.shape
         pixels = read_images(self.layout, images, agents)
         observation = dataclasses.replace(observation, images=pixels)
@@ -145,16 +157,17 @@ class Policy:
         # Agents act one by one, so only the rest of the size can bind the weights.
         own_size = size._replace(agents=self.blueprint.size.agents)
         self.blueprint.check_fits("this input", self.layout, own_size)
-        ids = None
+        places = None
         if self.blueprint.reads_ids:
             lone = memory is None and agents == 1 < self.blueprint.size.agents
-            ids = read_ids(agent_ids, agents, required=lone)
+            places = read_ids(agent_ids, agents, required=lone)
+        rows = size_as_read(size, self.blueprint.neighbours).rows
         memory = read_memory(memory, agents, *map(self._memory_shapes, (rows, rows + 1)))
         sample = bool(self.samples or rng is not None if sample is None else sample)
         key = np.zeros(2, np.uint32)
         if sample:
             key = np.random.default_rng(rng).integers(2**32, size=2, dtype="uint32")
-        step = _compiled_step()(self._actors[sample], size, observation, memory, key, ids)
+        step = _compiled_step()(self._actors[sample], size, observation, memory, key, places)
         codes, memory = jax.tree.map(np.array, step)
         return decode(self.layout.action_space, codes), memory
 
@@ -185,7 +198,12 @@ class Policy:
         return path
 
     def export(
-        self, path: str | os.PathLike[str], *, sample: bool | None = None, family: str = ""
+        self,
+        path: str | os.PathLike[str],
+        *,
+        sample: bool | None = None,
+        family: str = "",
+        ids: bool = False,
     ) -> Path:
         """Write an ONNX model, as `ma2rl export` does, and return its path.
 
@@ -193,11 +211,24 @@ class Policy:
             path: A `.onnx` file. Nothing is written unless the model is seen to match the policy.
             sample: Whether the model samples, or acts greedily. Without it, as `samples` says.
             family: Which family the model plays, if the policy trained on several.
+            ids: Whether the model takes the ids of rows, even if the policy trained without any.
         """
         from ma2rl.store.export.onnx import export  # That module imports this one.
 
-        export(self, path := check_output(path, ".onnx"), sample=sample, family=family)
+        export(self, path := check_output(path, ".onnx"), sample=sample, family=family, ids=ids)
         return path
+
+    def _with_room(self, seen: Any, memory: Any) -> Any:
+        """Rows that change their order are padded, so that tracks keep as many as they had."""
+        (agents, rows), most = seen.visible.shape, self.blueprint.neighbours
+        tracked = memory.shape[1] if getattr(memory, "ndim", 0) == 3 else 0
+        if seen.ids is None and self.layout.row_order == "fixed":
+            if not rows <= tracked == most:
+                return seen
+            # A table that was cut may have shrunk. Its tracks are known by their rows.
+            seen = dataclasses.replace(seen, ids=np.tile(np.arange(rows), (agents, 1)))
+        room = max(rows, tracked, size_as_read(self.blueprint.size, most).rows)
+        return seen.padded(Size(agents, room, seen.target_rows.shape[1]), np.pad)
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}

@@ -127,10 +127,13 @@ def complete(
 ) -> Settings:
     """Fill in the architecture and the `sides` of any policy to fine-tune, and then the preset."""
     _check_tasks(chosen)
-    values = {**chosen, **(inherited or {})}
+    inherited = dict(inherited or {})
+    if "neighbours" in inherited.keys() & chosen.keys():  # No weight depends on it.
+        del inherited["neighbours"]
+    values = {**chosen, **inherited}
     algorithm = find_algorithm(values.get("algo", RunSettings.algo))
     chosen = converted(chosen, BUILT_IN_FIELDS | algorithm.fields)
-    for name, value in (inherited or {}).items():
+    for name, value in inherited.items():
         if chosen.get(name, value) != value:
             raise InputError(
                 f"The policy to fine-tune has {name} = {value!r}, "

@@ -40,6 +40,7 @@ class Trainers:
         members, donor, states = source.by_family if source else {}, source, []
         for trainer, (name, family) in zip(self._each, self._job.families.items(), strict=True):
             policy = members.get(name) or Policy.untrained(family.blueprint, seed, gain=0)
+            policy = replace(policy, blueprint=family.blueprint)
             if donor and name not in members:
                 policy = replace(policy, networks=with_trunk(policy.networks, donor.networks))
             states.append(trainer.initial_state(policy, seed))

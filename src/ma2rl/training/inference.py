@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
 from ma2rl.core.settings import RunSettings
+from ma2rl.core.types import NO_ID
 from ma2rl.envs import DEFAULTS
 from ma2rl.play.trace import Trace, check_geometry, tracer
 from ma2rl.training.scoring import PolicySource, make_matches, usual_episodes
@@ -27,7 +29,8 @@ class Inference:
     inferred: float | None
     """Also None for a policy that fills in no hidden rows."""
     last_seen: float | None
-    """Where that agent last saw the entity, or the mean position if it never has."""
+    """Where that agent last saw the entity, or the mean position if it never has. It needs ids
+    where rows change their order."""
     mean_position: float | None
     belief_in_hidden: float | None = None
     """The policy's mean chance that an entity exists, where it has seen it and it is hidden."""
@@ -72,10 +75,9 @@ def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> 
     cases, totals, beliefs = 0, dict[str, float](), np.zeros((2, 2))
     for trace in traces:
         truth, hidden = _true_places(trace), hidden_rows(trace)
-        guesses = {
-            "last_seen": _last_seen(truth, np.asarray(trace.observation.visible), mean),
-            "mean_position": np.broadcast_to(mean, truth.shape),
-        }
+        guesses = {"mean_position": np.broadcast_to(mean, truth.shape)}
+        if (ids := trace.observation.ids) is None or (ids[:-1][hidden] != NO_ID).all():
+            guesses["last_seen"] = _at_last_sighting(trace, truth, mean)
         if trace.output is not None and trace.output.inferred is not None:
             guesses["inferred"] = trace.places(trace.output.inferred)
         cases += int(hidden.sum())
@@ -92,7 +94,7 @@ def inference_errors(traces: Iterable[Trace], mean: Float[np.ndarray, " 2"]) -> 
 
 def _belief_totals(trace: Trace) -> Float[np.ndarray, "2 2"]:
     """The sum and the count of the chances given to entities once seen: hidden, then gone."""
-    if trace.output is None or trace.output.existence is None:
+    if trace.output is None or trace.output.existence is None or trace.observation.ids is not None:
         return np.zeros((2, 2))
     seen, chances = trace.observation, trace.output.existence
     lost = np.logical_or.accumulate(seen.visible) & ~seen.visible & seen.alive[..., None]
@@ -121,10 +123,15 @@ def _true_places(trace: Trace) -> Places:
     return trace.places(trace.observation.entities[:-1])
 
 
-def _last_seen(
-    truth: Places, visible: Bool[np.ndarray, "time agent row"], mean: Float[np.ndarray, " 2"]
-) -> Places:
-    remembered = [np.broadcast_to(mean, truth.shape[1:])]
-    for places, seen in zip(truth, visible, strict=False):
-        remembered.append(np.where(seen[..., None], places, remembered[-1]))
-    return np.stack(remembered[1:])
+def _at_last_sighting(trace: Trace, values: np.ndarray, blank: Any) -> np.ndarray:
+    """For each row, the `values` that its entity had when that agent last saw it."""
+    seen = trace.observation
+    ids = np.broadcast_to(np.arange(values.shape[2]), seen.visible.shape)
+    if seen.ids is not None:
+        ids = np.unique(seen.ids, return_inverse=True)[1].reshape(ids.shape)
+    agents = np.broadcast_to(np.arange(ids.shape[1])[:, None], ids.shape[1:])
+    latest, recalled = np.full((len(agents), ids.max() + 1, *values.shape[3:]), blank), []
+    for now, visible, own in zip(values, np.asarray(seen.visible), ids, strict=False):
+        latest[agents[visible], own[visible]] = now[visible]
+        recalled.append(latest[agents, own])
+    return np.stack(recalled)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import update_config
+from ma2rl.algorithms.settings import TrackSettings
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.columns import flagged_agents
 from ma2rl.core.errors import InputError
+from ma2rl.core.neighbours import size_as_read
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.settings import STEPS_PER_DEFAULT_UPDATE, RewardMode
-from ma2rl.core.types import Layout
+from ma2rl.core.types import Layout, Size
 from ma2rl.data.reading import Recorded, fingerprint, open_data
-from ma2rl.envs import AnyEnv
+from ma2rl.envs import AnyEnv, Env
 from ma2rl.envs.ranges import RANGE
 from ma2rl.learners.base import UpdateConfig
 from ma2rl.learners.groups import group_tasks
@@ -56,8 +58,18 @@ class FamilyJob:
                 Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
                 reads_ids=_wants_ids(settings, first.layout, sources.values()),
             )
+        if isinstance(blueprint.model, TrackSettings):  # No weight depends on it.
+            model = replace(blueprint.model, neighbours=settings.own["neighbours"])
+            blueprint = replace(blueprint, model=model)
+        blueprint = replace(blueprint, matches_rows=True)
         for task, source in sources.items():
             blueprint.check_fits(task, source.layout, source.size)
+            blueprint = blueprint.for_rows_of(source.layout)
+            if settings.learn.credit == "agent" and not _gives_credit(source):
+                raise InputError(
+                    f"credit = agent needs each agent's part in the reward, and {task} does not "
+                    "tell it. If it has a reward for each agent, see --reward own."
+                )
             if settings.learn.reward == "own" and not source.rewards_by_agent:
                 raise InputError(
                     f"reward = own needs a reward for each agent, and {task} has one for the team."
@@ -103,6 +115,28 @@ class FamilyJob:
         return self.sources[0].adaptation.reward if chosen == "auto" else chosen
 
     @property
+    def sizes(self) -> list[Size]:
+        """Of the tables that the networks read."""
+        return [size_as_read(each.size, self.blueprint.neighbours) for each in self.sources]
+
+    @property
+    def reordered(self) -> list[int]:
+        """The sources whose tables have ids."""
+        always = self.blueprint.layout.row_order == "any"
+        return [
+            index
+            for index, (each, read) in enumerate(zip(self.sources, self.sizes, strict=True))
+            if always or each.layout.row_order != "fixed" or read != each.size
+        ]
+
+    @property
+    def credited(self) -> bool:
+        if (chosen := self.settings.learn.credit) != "auto":
+            return chosen == "agent"
+        crowded = self.sizes != [each.size for each in self.sources]
+        return crowded and self.reward != "own" and all(map(_gives_credit, self.sources))
+
+    @property
     def steps_per_update(self) -> int:
         learn, tasks = self.settings.learn, len(self.sources)
         counted = len(self.envs) if self.blueprint.algorithm.objective.replays else tasks
@@ -110,17 +144,20 @@ class FamilyJob:
 
     def update_config(self, updates: int = 1) -> UpdateConfig:
         """For a run of so many `updates`."""
-        learn, sizes = self.settings.learn, [each.size for each in self.sources]
+        learn, sizes = self.settings.learn, self.sizes
+        reward = "own" if self.credited else self.reward
         tuning = bool(self.settings.run.init_from)  # Then the critic has its values already.
         if self.recorded and self.blueprint.algorithm.objective.replays:
             # A mean for each task would hide that the recorded play earns more.
             learn = replace(learn, centre_rewards=False)
         return update_config(
             self.blueprint.algorithm,
-            replace(learn, reward=self.reward, initial_value=learn.initial_value * (not tuning)),
+            replace(learn, reward=reward, initial_value=learn.initial_value * (not tuning)),
             self.settings.own,
             space=self.blueprint.layout.action_space,
-            groups=group_tasks(sizes, range(len(self.envs), len(sizes)), self.levelled),
+            groups=group_tasks(
+                sizes, range(len(self.envs), len(sizes)), self.levelled, self.reordered
+            ),
             steps_per_update=self.steps_per_update,
             total_steps=updates * self.steps_per_update,
             warmup_steps=tuning * learn.warmup_updates * STEPS_PER_DEFAULT_UPDATE,
@@ -199,11 +236,13 @@ class Job:
 
     def check_memory(self, seeds: int = 1) -> None:
         for each in self.families.values():
-            sizes = [source.size for source in each.sources]
+            # A compiled task's rollout keeps only what is read.
+            pairs = zip(each.sources, each.sizes, strict=True)
+            sizes = [read if isinstance(source, Env) else source.size for source, read in pairs]
             check_rollouts_fit(each.settings, sizes, each.blueprint.network_layout, seeds)
         for task, env in self.eval_envs.items():
             own = self.families[env.layout.family]
-            check_memory_to_play(task, own.shapes.actor, env.size, own.blueprint.network_layout)
+            check_memory_to_play(task, own.shapes.actor, own.blueprint, env.size)
 
     def _check_trunks(self, source: Blueprint | None) -> None:
         shapes = {family: each.shapes for family, each in self.families.items()}
@@ -221,6 +260,10 @@ def _wants_ids(settings: Settings, layout: Layout, sources: Iterable[AnyEnv | Re
     if layout.flat:  # Nothing else need tell an agent its role, as which joints it moves.
         return not flagged_agents(layout) and any(each.size.agents > 1 for each in sources)
     return settings.learn.agent_ids and any(each.adaptation.trial.start_alike for each in sources)
+
+
+def _gives_credit(source: AnyEnv | Recorded) -> bool:
+    return isinstance(source, Env) and source.gives_credit
 
 
 def _families(envs: Mapping[str, AnyEnv], recorded: Mapping[str, Recorded]) -> list[str]:

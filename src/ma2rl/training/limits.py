@@ -13,9 +13,12 @@ import proclimits
 
 from ma2rl.backend.placement import Placement, device_count
 from ma2rl.core.errors import InputError, TrainingError
+from ma2rl.core.neighbours import size_as_read
 from ma2rl.core.network import Network
 from ma2rl.core.types import Layout, Size, View
+from ma2rl.envs.base import MAX_TEAM_ROWS
 from ma2rl.play.compiled import ROWS_PER_BATCH
+from ma2rl.store import Blueprint
 from ma2rl.training.settings import Settings
 
 GIB = 2**30
@@ -56,8 +59,18 @@ def check_buffers_fit(buffers: int, programs: Sequence[Any], placement: Placemen
         )
 
 
-def check_memory_to_play(task: str, actor: Network, size: Size, layout: Layout) -> None:
+def check_whole_tables(task: str, size: Size, reader: str) -> None:
+    if size.agents * size.rows > MAX_TEAM_ROWS:
+        raise InputError(
+            f"{reader} needs every row of {task}: {size.agents * size.rows:,} at each step, where "
+            f"the limit is {MAX_TEAM_ROWS:,}. Play a smaller team, or a policy with --neighbours."
+        )
+
+
+def check_memory_to_play(task: str, actor: Network, blueprint: Blueprint, size: Size) -> None:
     """Refuse a team so large that one step of one episode would not fit."""
+    layout, size = blueprint.network_layout, size_as_read(size, blueprint.neighbours)
+    check_whole_tables(task, size, "This policy")
     if size.agents * size.rows <= ROWS_PER_BATCH:
         return
 

@@ -78,6 +78,7 @@ def train(
     for folder in runs:
         folder.check_same_sources(settings.run, tasks, watcher.note)
     notices.warn_of_settings_for_rows(watcher, job)
+    notices.warn_of_reordered_rows(watcher, job)
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
     notices.note_missing_ids(watcher, job)

@@ -61,6 +61,15 @@ def note_copies(watcher: Watcher, job: Job) -> None:
             )
 
 
+def warn_of_reordered_rows(watcher: Watcher, job: Job) -> None:
+    for blueprint in job.blueprint.by_family.values():
+        if blueprint.needs_fixed_rows and blueprint.layout.row_order != "fixed":
+            watcher.warn(
+                f"The rows of {blueprint.layout.family} change their order, and this policy "
+                "remembers entities by row. ma2rl with tracks follows them."
+            )
+
+
 def note_missing_ids(watcher: Watcher, job: Job) -> None:
     for family in job.families.values():
         if family.wants_ids and not family.blueprint.reads_ids:

@@ -100,6 +100,13 @@ class _Either(Player):
     actor: Actor
     noise: Float[Array, ""]
 
+    @property
+    def neighbours(self) -> int:
+        return self.actor.neighbours
+
+    def read(self, observation: Observation) -> Observation:
+        return self.actor.read(observation)
+
     def blank_memory(self, size: Size) -> Memory:
         return self.actor.blank_memory(size)
 

@@ -1,5 +1,6 @@
 """Collecting experience from a compiled task, and the statistics of its episodes."""
 
+import functools
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from ma2rl.core.trees import host_zeros, merge_axes, take
 from ma2rl.core.types import Outcome, Rollout
 from ma2rl.envs import Env
 from ma2rl.play.acting import Actor
-from ma2rl.play.compiled import Keys, Runner, first_runner, play
+from ma2rl.play.compiled import Keys, Runner, first_runner, observed, play
 
 KEYS_PER_STEP = len(fields(Keys))
 
@@ -53,7 +54,8 @@ def rollout(
     steps: Rollout = merge_axes(chunks, 0)
     if bootstraps:
         return runners, steps
-    last = jax.vmap(env.observe)(by_use.successor[-1, -1], runners.env_state)
+    observe = jax.vmap(functools.partial(observed, env, actor))
+    last = observe(by_use.successor[-1, -1], runners.env_state)
     return runners, replace(steps, successor=take(last, None))
 
 

@@ -12,13 +12,18 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Ignored, Player, Told
 from ma2rl.core.settings import RewardMode, RunSettings
 from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, family_defaults, make_env
+from ma2rl.envs.shuffled import Shuffled
 from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.evaluate import Score, play_episodes
 from ma2rl.play.scripts import SCRIPT_PREFIX, find_script
 from ma2rl.play.sources import open_source
 from ma2rl.store import Policy, load_policy
-from ma2rl.training.limits import check_memory_to_play, explaining_lack_of_memory
+from ma2rl.training.limits import (
+    check_memory_to_play,
+    check_whole_tables,
+    explaining_lack_of_memory,
+)
 from ma2rl.training.opponents import Opener, TaskOpener
 
 PolicySource = Policy | str | os.PathLike[str] | Bot | BotFunction
@@ -63,12 +68,15 @@ def make_matches(
         if run.self_play:
             name = policy.name if isinstance(policy, Bot) else policy
             raise InputError(f"--opponent self needs a trained policy, and {name} is a script.")
-        return [_scripted(policy, env) for env in _opened(tasks, run, open_task)]
+        envs = _opened(tasks, run, open_task)
+        for task, env in zip(tasks, envs, strict=True):
+            check_whole_tables(task, env.size, "A script")
+        return [_scripted(policy, env) for env in envs]
     envs = _opened(tasks, replace(run, team=run.team or policy.trained_as), open_task, policy)
     matches = []
     for task, env in zip(tasks, envs, strict=True):
         own = policy.fitted_to(task, env.layout, env.size)
-        check_memory_to_play(task, own.networks.actor, env.size, own.blueprint.network_layout)
+        check_memory_to_play(task, own.networks.actor, own.blueprint, env.size)
         matches.append(Match(env, own.actor(sample=sample), own.reward))
     return matches
 
@@ -83,6 +91,7 @@ def _scripted(script: Bot | str, env: AnyEnv) -> Match:
         env = replace(env, script=script) if isinstance(env, HostEnv) else env
         return Match(env, Told(env.layout.action_space, bot=script), reward)
     name = script.removeprefix(SCRIPT_PREFIX)
+    env = env.task if isinstance(env, Shuffled) else env  # Ours know entities by their rows.
     if isinstance(env, HostEnv) and name in env.own_scripts:
         return Match(replace(env, start=env.own_scripts[name]), Ignored(), reward)
     return Match(env, find_script(name, env.layout), reward)

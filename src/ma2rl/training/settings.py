@@ -88,11 +88,11 @@ class Settings:
         built_in, run = self.run.algo in BUILT_IN, self.run
         idle_when = {
             UNREAD_WITH_TRACKS: built_in and uses_tracks(values),
+            ("neighbours",): built_in and not uses_tracks(values),
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
             UNREAD_WITH_REPLAY: run.algo in REPLAYS_FOR.values(),
             ("rounds",): run.algo == "pqn-vdn" and not values["duelling"],
-            ("squad",): not instance(self.algorithm.objective, values).subsamples_agents,
             ("warmup_updates",): not run.init_from,
             ("imitation", "imitation_weight"): not run.data,
             ("imitation_temperature",): not (run.data and self.learn.imitation == "weighted"),

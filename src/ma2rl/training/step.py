@@ -19,7 +19,9 @@ from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
 from ma2rl.core.agent_ids import layout_with_ids, with_ids
 from ma2rl.core.columns import as_read, joined_views
+from ma2rl.core.neighbours import in_reach
 from ma2rl.core.network import Network
+from ma2rl.core.settings import RewardMode
 from ma2rl.core.spaces import can_act
 from ma2rl.core.trees import over, zero_where
 from ma2rl.core.types import Layout, Observation, Outcome, Rollout, Size
@@ -55,6 +57,11 @@ class Tasks:
     """Parallel episodes of each, over all devices."""
     layout: Layout
     reads_ids: bool
+    neighbours: int
+    reward: RewardMode
+    """How a return adds up."""
+    credited: bool
+    """Whether each agent learns from its `credit`."""
     breaks_out: bool
     """Whether a breakout can happen in this run."""
 
@@ -149,11 +156,11 @@ def prepare(
 ) -> tuple[TrainState, Sequence[Experience], Report]:
     """What the learner or its buffer gets, and the next state without its learner and runners."""
     actor, _, pool = _players(tasks, config, state)
-    earned, episodes = _episodes(config, state.earned.value, rollouts)
+    earned, episodes = _episodes(tasks, state.earned.value, rollouts)
     breakout, bonus = _breakout(tasks, config, state, episodes, [x.outcome for x in rollouts])
 
     progress = _steps(config, state) / config.total_steps
-    rollouts = [_as_read(tasks, state.scaling, each) for each in rollouts]
+    rollouts = [_as_read(tasks, state.scaling, _rewarded(tasks, each)) for each in rollouts]
     groups = stack_groups(config.groups, rollouts, actor.network, config.settings.reward)
     experience: Sequence[Any]
     statistics, experience = preprocess(
@@ -212,7 +219,7 @@ def _players(
     """The actor of the next rollout and, in self-play, its opponent and the next pool."""
     exploration = config.learner.exploration(_steps(config, state) / config.total_steps)
     network = state.learner.networks.actor
-    fixed = tasks.reads_ids, config.learner.squashes
+    fixed = tasks.reads_ids, config.learner.squashes, tasks.neighbours
     actor = Actor(network, state.scaling, tasks.layout, True, exploration, *fixed)
     if state.pool is None:
         return actor, None, None
@@ -280,10 +287,10 @@ def _keys(
 
 
 def _episodes(
-    config: UpdateConfig, earned: Sequence[Array], rollouts: Sequence[Rollout]
+    tasks: Tasks, earned: Sequence[Array], rollouts: Sequence[Rollout]
 ) -> tuple[tuple[Array, ...], EpisodeStatistics]:
     def of_task(earned: Array, rollout: Rollout) -> tuple[Array, EpisodeStatistics]:
-        reward = rollout.outcome.team_reward(rollout.observation.members, config.settings.reward)
+        reward = rollout.outcome.team_reward(rollout.observation.members, tasks.reward)
         later, ended = episode_statistics(earned, replace(rollout.outcome, reward=reward))
         if (noise := rollout.decision.perturbation) is not None:  # A score is of plain sampling.
             ended = zero_where(noise[0].any((1, 2)), ended)
@@ -329,6 +336,13 @@ def _breakout_now(tasks: Tasks, config: UpdateConfig, state: TrainState) -> Brea
     return state.breakout.before(config, state.updates, deviation, state.weights)
 
 
+def _rewarded(tasks: Tasks, rollout: Rollout) -> Rollout:
+    outcome, credit = replace(rollout.outcome, credit=None), rollout.outcome.credit
+    if tasks.credited and credit is not None:
+        outcome = replace(outcome, reward=credit, shaping=None)
+    return replace(rollout, outcome=outcome)
+
+
 def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout:
     """With the columns that the actor read, and a global state that fits the critic.
 
@@ -337,7 +351,7 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
     size = tasks.layout.state_size
 
     def read(seen: Observation) -> Observation:
-        seen = as_read(seen, tasks.layout)
+        seen = as_read(in_reach(seen, tasks.layout, tasks.neighbours), tasks.layout)
         seen = replace(seen, state=joined_views(seen, tasks.layout))
         if seen.state is None or seen.state.shape[-1] != size:
             origin = scaling.of_state.origin if scaling and scaling.of_state else 0.0

@@ -73,6 +73,9 @@ class Trainer:
             copies=learn.envs_per_task(len(sources)),
             layout=job.blueprint.layout,
             reads_ids=job.blueprint.reads_ids,
+            neighbours=job.blueprint.neighbours,
+            reward=job.reward,
+            credited=job.credited,
             breaks_out=job.may_break_out and breakout.fits(self._config),
         )
         self._placement = Placement(device_count(learn, len(sources), run.devices), len(seeds))

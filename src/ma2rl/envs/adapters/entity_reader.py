@@ -10,9 +10,10 @@ import numpy as np
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import parse_count
 from ma2rl.core.images import Image
+from ma2rl.core.row_ids import IDS_FIX, as_ids, id_fault
 from ma2rl.core.spaces import Space, option_count
 from ma2rl.core.trees import assembled
-from ma2rl.core.types import Geometry, Layout, Observation, Size
+from ma2rl.core.types import NO_ID, Geometry, Layout, Observation, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.flat_view import check_images
 from ma2rl.envs.adapters.observation_spaces import (
@@ -25,7 +26,7 @@ from ma2rl.envs.adapters.observation_spaces import (
 from ma2rl.envs.adapters.reader import NO_OBSERVATION, ByAgent, Reader, Shapes, as_array, family_of
 from ma2rl.envs.adapters.sequences import SequenceRows, holds_sequences
 from ma2rl.envs.adapters.team_actions import Agent, named
-from ma2rl.envs.base import MAX_ROWS, check_team_size
+from ma2rl.envs.base import MAX_ROWS, check_table_size
 from ma2rl.envs.checker.contract import describe_breach
 from ma2rl.envs.checker.layout import checked_layout
 
@@ -34,7 +35,7 @@ ROOM_FIX = (
     'declare the most rows there can be in observation_space(agent)["entities"], '
     'or in metadata["max_rows"].'
 )
-CONTRACT_KEYS = ("entities", "visible", "present")
+CONTRACT_KEYS = ("entities", "visible", "present", "ids")
 # A `Sequence` has no longest length. Room is made for this many rows, or twice those of a reset.
 LEAST_ROOM = 32
 
@@ -72,6 +73,7 @@ class EntityReader(Reader):
         visible, present = np.zeros((2, team, rows), bool)
         legal, alive = np.zeros((team, own_options + targets), bool), np.zeros(team, bool)
         target_rows = np.zeros((team, targets), np.int32)
+        ids = np.full((team, rows), NO_ID, np.int32) if layout.row_order == "ids" else None
         images = {x.name: np.zeros((team, *x.kept_shape), x.dtype) for x in layout.images}
         for agent in agents:
             slot, given = self.slots[agent], self._converted(agent, observations.get(agent))
@@ -88,6 +90,8 @@ class EntityReader(Reader):
                         agent, "present", given["present"], count, each
                     )
                     visible[slot] &= present[slot]
+                if ids is not None:
+                    ids[slot, :count] = self._ids(agent, given.get("ids"), present[slot, :count])
             legal[slot] = self.legal(agent, given, infos.get(agent))
             if targets:  # Padding cannot be a target.
                 own = self._targets.get(agent, self._targets[self.roster[0]])
@@ -106,7 +110,19 @@ class EntityReader(Reader):
             alive=alive,
             state=None,
             images=images,
+            ids=ids,
+            beyond=None,
         )
+
+    def _ids(self, agent: Agent, given: Any, present: np.ndarray) -> Any:
+        ids = None if given is None else as_array(given, float)
+        if ids is None or ids.shape != present.shape:
+            self.note(agent, f"ids is missing, or is not {len(present)} numbers.", IDS_FIX)
+            return NO_ID
+        if fault := id_fault(ids, present):
+            self.note(agent, fault[1], IDS_FIX)
+            return NO_ID
+        return as_ids(ids)
 
     def _converted(self, agent: Agent, given: Any) -> Any:
         """With the contract's keys."""
@@ -174,12 +190,15 @@ class EntityReader(Reader):
                 "need the same number before those."
             )
         images = self._sequences.images if self._sequences else _images(spaces[agent], given[agent])
-        check_images(task, images, check_team_size(len(self.roster)))
+        size = check_table_size(task, Size(len(self.roster), rows, most))
+        check_images(task, images, size.agents)
         with blaming(task, "to describe itself in its metadata", InputError):
             actions = 0 if space else team_actions.options - most
             layout = _layout(task, self._metadata, width, actions, space, targeted=bool(most))
         layout = replace(layout, family=family_of(env), images=images)
-        return Shapes(checked_layout(task, layout), Size(len(self.roster), rows, most))
+        if any("ids" in given[each] for each in shapes):
+            layout = replace(layout, row_order="ids")
+        return Shapes(checked_layout(task, layout), size)
 
     def _target_rows(self, task: str, rows: int) -> dict[Agent, tuple[int, ...]]:
         """From a dict by agent, or from one list, of which an agent with fewer actions has less."""

@@ -8,7 +8,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.images import Image
 from ma2rl.core.types import Layout, Size
 from ma2rl.envs.adapters.team_actions import Agent, TeamActions, named
-from ma2rl.envs.base import check_team_size
+from ma2rl.envs.base import MAX_AGENTS, check_team_size
 
 # Of one observation without its images, or of a global state.
 MAX_NUMBERS = 4096
@@ -36,7 +36,7 @@ class FlatView:
         state_size: int,
     ) -> None:
         """A state that is past the limit is left out."""
-        self.size = Size(check_team_size(len(parts)), rows=1)
+        self.size = Size(check_team_size(len(parts), MAX_AGENTS), rows=1)
         kinds = {own: sum(x[1] for x in own if isinstance(x, tuple)) for own in parts.values()}
         for agent, own in parts.items():
             if kinds[own] > MAX_NUMBERS:

@@ -19,7 +19,7 @@ from ma2rl.core.spaces import code_length, decode
 from ma2rl.core.types import Layout, Observation, Outcome, Size
 from ma2rl.core.user_code import blaming
 from ma2rl.envs.adapters.flat_view import check_images
-from ma2rl.envs.base import Adaptation, Env, check_team_size
+from ma2rl.envs.base import Adaptation, Env, check_table_size
 from ma2rl.envs.checker.layout import checked_layout
 from ma2rl.envs.records import Record, observation_dtype, outcome_dtype
 
@@ -33,7 +33,7 @@ class CheckedEnv(Env[Any]):
         with blaming(task, "to give its layout and size", InputError):
             self.layout = checked_layout(task, env.layout)
             self.size = Size(*map(int, env.size))
-        check_images(task, self.layout.images, check_team_size(self.size.agents))
+        check_images(task, self.layout.images, check_table_size(task, self.size).agents)
         if self.size.targets and not self.layout.targeted:
             raise InputError(f"{task} has {self.size.targets} targets. Set targeted in its layout.")
 
@@ -43,6 +43,9 @@ class CheckedEnv(Env[Any]):
             first = jax.eval_shape(env.reset, key)
             later, outcome = jax.eval_shape(env.step, key, first, actions)
             self.rewards_by_agent = np.ndim(getattr(outcome, "reward", 0)) > 0
+            self.gives_credit = getattr(outcome, "credit", None) is not None
+            if getattr(jax.eval_shape(env.observe, key, first), "ids", None) is not None:
+                self.layout = dataclasses.replace(self.layout, row_order="ids")
             if (before := _outline(first)) != (after := _outline(later)):
                 raise InputError(
                     f"In {task}, step must keep the state's structure and shapes. "
@@ -71,6 +74,8 @@ class CheckedEnv(Env[Any]):
         if isinstance(observation, Observation) and np.shape(observation.action_mask)[-1:] == (0,):
             legal = jnp.ones((self.size.agents, self.layout.own_options + self.size.targets), bool)
             observation = dataclasses.replace(observation, action_mask=legal)
+        if self.layout.row_order == "ids":
+            self._check_ids(getattr(observation, "ids", None))
         seen = self._conformed(Observation, observation, observation_dtype(self.layout, self.size))
         # An agent that has left is still one of the team, over which a mean is taken.
         present, images = seen.present.at[:, 0].set(True), self._images(observation.images)
@@ -87,7 +92,10 @@ class CheckedEnv(Env[Any]):
         info = {str(name): jnp.asarray(x, jnp.float32).mean() for name, x in outcome.info.items()}
         if (shaping := outcome.shaping) is not None:
             shaping = jnp.broadcast_to(jnp.asarray(shaping, jnp.float32), conformed.reward.shape)
-        return later, dataclasses.replace(conformed, info=info, shaping=shaping)
+        credit = None if outcome.credit is None else jnp.asarray(outcome.credit, jnp.float32)
+        if credit is not None and credit.shape != (self.size.agents,):
+            raise InputError(f"In {self._task}, credit needs one number for each agent.")
+        return later, dataclasses.replace(conformed, info=info, shaping=shaping, credit=credit)
 
     def enemy_targets(self, state: Any) -> Any:
         if (given := self._env.enemy_targets(self._original(state))) is None:
@@ -110,6 +118,10 @@ class CheckedEnv(Env[Any]):
         checked = copy.copy(self)
         checked._env = self._env.against(opponent)
         return checked
+
+    def _check_ids(self, ids: Any) -> None:
+        if ids is None or not jnp.issubdtype(jnp.asarray(ids).dtype, jnp.integer):
+            raise InputError(f"In {self._task}, Observation.ids must be given, as integers.")
 
     def _images(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """As they are kept. Another library's are so already."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ma2rl.core.bots import BotFunction
 from ma2rl.core.errors import InputError, TrainingError
+from ma2rl.core.row_ids import IDS_FIX, id_fault
 from ma2rl.core.spaces import Space, can_act
 from ma2rl.core.types import Observation, Outcome
 from ma2rl.core.user_code import blame, blaming
@@ -131,6 +132,8 @@ def bad_values(
     elif seen.state is not None and not np.isfinite(seen.state).all():
         broken = seen.state[~np.isfinite(seen.state)]
         yield Breach(None, f"the global state holds {_spelt(broken[0])}.", "keep it finite.")
+    if seen.ids is not None and (fault := id_fault(seen.ids, seen.present & seen.alive[:, None])):
+        yield Breach(name(fault[0]), fault[1], IDS_FIX)
     for image, pixels in _float_images(seen).items():
         for agent, *place in np.argwhere(~np.isfinite(pixels))[:1]:
             problem = f"the image {image} holds {_spelt(pixels[agent, *place])}."

@@ -96,10 +96,10 @@ def advice(env: HostEnv, found: Survey) -> Iterator[str]:
             "first did. So each copy gets a process of its own. To run more copies, keep all state "
             "and random generators in the environment object, and seed them in reset."
         )
-    if found.row_order.changes():
+    if env.layout.row_order != "ids" and found.row_order.changes():
         yield (
-            "rows seem to be reordered between steps. MA2RL remembers hidden entities by row, so "
-            "keep each entity in one row through an episode, or train with --beliefs false."
+            "rows seem to be reordered between steps. MA2RL then matches them by their values, "
+            'which can mistake one entity for another. If you know who is who, give "ids".'
         )
     if found.unfinished:
         yield (

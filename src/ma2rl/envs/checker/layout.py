@@ -7,7 +7,7 @@ from typing import Any
 
 from ma2rl.core.errors import InputError, unknown
 from ma2rl.core.images import Image
-from ma2rl.core.types import Geometry, Layout
+from ma2rl.core.types import ROW_ORDERS, Geometry, Layout
 
 
 def checked_layout(task: str, layout: Layout) -> Layout:
@@ -51,6 +51,8 @@ def checked_layout(task: str, layout: Layout) -> Layout:
             None if distance is None else columns("geometry.distance", [distance])[0],
         )
         names("geometry", [*geometry.offset, *(position or ()), *filter(None, [distance])])
+    if layout.row_order not in ROW_ORDERS:
+        raise unknown("row_order", str(layout.row_order), ROW_ORDERS)
     images = layout.images
     if not (isinstance(images, list | tuple) and all(isinstance(x, Image) for x in images)):
         raise InputError(f"In {task}, images must list ma2rl.Image objects, not {images!r}.")

@@ -1,15 +1,19 @@
 """The few random episodes that a user's task plays whenever it is opened."""
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ma2rl.core.agent_ids import any_alike
-from ma2rl.envs.base import Trial
+from ma2rl.envs.base import Env, Trial
 from ma2rl.envs.checker.contract import CheckedSimulator
 from ma2rl.envs.checker.random_play import play_randomly
+from ma2rl.envs.checker.row_order import RowOrder
+from ma2rl.envs.host import HostEnv
 
 # The first episode is played for this many steps, however long that takes.
 LEAST_STEPS = 500
@@ -19,22 +23,40 @@ EPISODES, STEPS, SECONDS = 32, 2000, 2.0
 STRETCH = 100
 # So many starts are looked at for agents that see the same, whatever the clock says.
 STARTS = 16
+# And so many steps for rows that change their order.
+ORDER_STEPS = 200
 # Of the sum of some values' sizes, the share by which another CPU's rounding may move a checksum.
 TOLERANCE = 1e-6
 
+Tried = TypeVar("Tried", Env[Any], HostEnv)
+
 
 def play_trial(simulator: CheckedSimulator) -> Trial:
-    checksums = dict(_checksums(simulator))
-    return Trial(checksums, any(map(_is_alike, _starts(simulator))))
+    checksums = dict(_checksums(simulator, order := RowOrder()))
+    return Trial(checksums, any(map(_is_alike, _starts(simulator))), order.changes())
 
 
-def _checksums(simulator: CheckedSimulator) -> Iterator[tuple[str, list[list[float]]]]:
+def with_trial(env: Tried, trial: Trial) -> Tried:
+    """The task, with what its trial showed."""
+    tried = copy.copy(env)
+    layout = replace(env.layout, row_order="any") if trial.reorders else env.layout
+    vars(tried).update(layout=layout, adaptation=replace(env.adaptation, trial=trial))
+    return tried
+
+
+def _checksums(
+    simulator: CheckedSimulator, order: RowOrder
+) -> Iterator[tuple[str, list[list[float]]]]:
     steps, deadline = 0, np.inf
+    watches = not simulator.layout.flat and simulator.layout.row_order == "fixed"
     for seed in range(EPISODES):
         rng, sums = np.random.default_rng(seed), np.zeros((5, 2))
+        before = None
         for step, (seen, outcome) in enumerate(play_randomly(simulator, seed, STEPS), 1):
             sums += [checksum(part, rng) for part in _parts(seen, outcome)]
-            steps += 1
+            if watches and before is not None and steps < ORDER_STEPS:
+                order.watch(before, seen)
+            steps, before = steps + 1, seen
             if outcome.done or step % STRETCH == 0:
                 yield f"{seed}.{(step - 1) // STRETCH}", sums.tolist()
                 if outcome.done or steps >= LEAST_STEPS:

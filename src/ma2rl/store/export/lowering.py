@@ -69,14 +69,9 @@ def lower(
     for name, value in zip(outputs, graph.call(program, arguments), strict=True):
         graph.nodes.append(helper.make_node("Identity", [value], [name]))
 
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.nodes):  # Leaves out what is only for display.
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            needed.update(x for each in node.attribute for n in each.g.node for x in n.input)
-            nodes.append(node)
+    needed = set(outputs)
     pruned = helper.make_graph(
-        nodes[::-1],
+        _needed(graph.nodes, needed),  # Leaves out what is only for display.
         "step",
         [_declared(name, array, optional=name in optional) for name, array in inputs.items()],
         list(map(_declared, outputs, program.out_avals)),
@@ -84,6 +79,21 @@ def lower(
     )
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model_gen_version(pruned, opset_imports=opsets, producer_name="ma2rl")
+
+
+def _needed(nodes: Sequence[NodeProto], values: set[Value]) -> list[NodeProto]:
+    """Those that the `values` depend on. Their inputs join the set."""
+
+    def inputs(node: NodeProto) -> list[Value]:
+        inner = (each for attribute in node.attribute for each in attribute.g.node)
+        return [*node.input, *itertools.chain.from_iterable(map(inputs, inner))]
+
+    kept = []
+    for node in reversed(nodes):
+        if values.intersection(node.output):
+            values.update(inputs(node))
+            kept.append(node)
+    return kept[::-1]
 
 
 def _declared(name: str, array: Any, *, optional: bool = False) -> ValueInfoProto:
@@ -99,6 +109,7 @@ def _onnx_type(dtype: Any) -> int:
 class _Graph:
     def __init__(self, inputs: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         self.nodes: list[NodeProto] = []
+        self._numbers = itertools.count()
         self.constants: dict[tuple[Any, ...], TensorProto] = {}
         self._axes = {
             str(length): self.op("Shape", name, start=axis, end=axis + 1)
@@ -107,9 +118,12 @@ class _Graph:
         }
 
     def op(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
-        name = f"{kind.lower()}{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
-        return name
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, outputs: int, *inputs: Value, **attributes: Any) -> list[Value]:
+        names = [f"{kind.lower()}{next(self._numbers)}" for _ in range(outputs)]
+        self.nodes.append(helper.make_node(kind, inputs, names, **attributes))
+        return names
 
     def constant(self, values: Any, dtype: Any = np.int64) -> Value:
         array = np.asarray(values, dtype)
@@ -188,6 +202,11 @@ class _Graph:
                 return self.call(params.get("jaxpr") or params["call_jaxpr"], xs)
             case "scan" if unrolled := self._unrolled(equation, *xs):
                 return unrolled
+            case "cond" if len(params["branches"]) == 2:
+                return self._either(equation, *xs)
+            case "top_k":
+                values, places = self.ops("TopK", 2, *xs, constant([params["k"]]))
+                return [values, self.cast(places, np.int32)]
             case "stop_gradient" | "copy":
                 return xs[0]
             case "convert_element_type":
@@ -266,6 +285,21 @@ class _Graph:
                 return picked
         raise InputError(f"This network uses JAX's {name} in a way that export does not cover.")
 
+    def _either(self, equation: Equation, index: Value, *xs: Value) -> list[Value]:
+        """A choice that the whole batch shares."""
+
+        def branch(program: ClosedJaxpr) -> GraphProto:
+            outer, self.nodes = self.nodes, []
+            names = [self.op("Identity", each) for each in self.call(program, xs)]
+            nodes, self.nodes = _needed(self.nodes, set(names)), outer
+            types = (_onnx_type(each.dtype) for each in program.out_avals)
+            results = map(helper.make_tensor_value_info, names, types, itertools.repeat(None))
+            return helper.make_graph(nodes, names[0], [], list(results))
+
+        no, yes = map(branch, equation.params["branches"])
+        count, condition = len(equation.outvars), self.cast(index, bool)
+        return self.ops("If", count, condition, then_branch=yes, else_branch=no)
+
     def _unrolled(self, equation: Equation, *xs: Value) -> list[Value] | None:
         """A short loop that gives only its carry, as in a polynomial."""
         params = equation.params
@@ -288,7 +322,9 @@ class _Graph:
         """For operators that take no booleans."""
         if dtype != np.bool_:
             return apply(*xs)
-        return self.cast(apply(*(self.cast(x, np.int32) for x in xs)), bool)
+        result = apply(*(self.cast(x, np.int32) for x in xs))
+        # The maximum of no numbers is negative, so a cast would make it true.
+        return self.op("Greater", result, self.constant(0, np.int32))
 
     def _broadcast(
         self, x: Value, before: Sequence[Length], kept: Sequence[int], after: Sequence[Length]
@@ -318,15 +354,20 @@ class _Graph:
         return self.op("Slice", x, starts, ends, self.constant(list(sizes)))
 
     def _gather(self, equation: Equation, x: Value, indices: Value) -> Value | None:
-        """Indexing by numbers and slices, or by one array of row numbers that a batch shares."""
+        """Indexing by numbers and slices, or by one array of row numbers."""
         op, constant, lengths = self.op, self.constant, self.lengths
         numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
         shape, index_shape = (atom.aval.shape for atom in equation.invars)
         result, axes = equation.outvars[0].aval.shape, numbers.start_index_map
         whole = all(sizes[axis] == shape[axis] for axis in range(len(shape)) if axis not in axes)
-        if numbers.operand_batching_dims or not whole:
-            return None
         indices = self.cast(indices, np.int64)
+        if numbers.operand_batching_dims:
+            by_agent = numbers.operand_batching_dims == numbers.start_indices_batching_dims == (0,)
+            rows = axes == numbers.collapsed_slice_dims == (1,) and tuple(sizes[2:]) == shape[2:]
+            plain = len(index_shape) == 3 and numbers.offset_dims == tuple(range(2, len(result)))
+            return op("GatherND", x, indices, batch_dims=1) if by_agent and rows and plain else None
+        if not whole:
+            return None
         if len(index_shape) == 1:
             part = self._window(x, indices, {axis: sizes[axis] for axis in axes})
             return op("Reshape", part, lengths(result), allowzero=1)

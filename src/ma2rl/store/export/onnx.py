@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ma2rl.core.agent_ids import append_ids
 from ma2rl.core.errors import InputError, import_extra, unknown
+from ma2rl.core.neighbours import in_reach
 from ma2rl.core.paths import write_output
 from ma2rl.core.spaces import decode
 from ma2rl.core.trees import by_name, host_zeros
-from ma2rl.core.types import Size, View
+from ma2rl.core.types import NO_ID, Observation, Size, View
 from ma2rl.core.user_code import blaming
 from ma2rl.nn.actions import Categorical
 from ma2rl.play.acting import Actor, Draws
@@ -28,12 +29,14 @@ ONNX_FORMAT = 3
 IMAGE = "image."
 TOLERANCE = 1e-4
 CHECK_STEPS = 8
-OPTIONAL: Any = {"action_mask": "true", "noise": "uniform"}
+OPTIONAL: Any = {"action_mask": "true", "present": "true", "noise": "uniform"}
 # A uniform draw is kept this far from 0 and 1, where a Gumbel or a normal one is infinite.
 MARGIN = 1e-7
 
 
-def export(policy: Policy, path: Path, *, sample: bool | None, family: str) -> tuple[bool, float]:
+def export(
+    policy: Policy, path: Path, *, sample: bool | None, family: str, ids: bool = False
+) -> tuple[bool, float]:
     """Write the model. Gives whether it samples, and its largest difference from the policy."""
     members = policy.by_family
     if len(members) > 1 and not family:
@@ -41,6 +44,10 @@ def export(policy: Policy, path: Path, *, sample: bool | None, family: str) -> t
     if (own := members.get(family or min(members))) is None:
         raise unknown("family", family, members)
     own = own if sample is None else dataclasses.replace(own, samples=bool(sample))
+    if ids:
+        own.blueprint.check_follows_ids()
+        layout = dataclasses.replace(own.layout, row_order="ids")
+        own = dataclasses.replace(own, blueprint=dataclasses.replace(own.blueprint, layout=layout))
     difference = check(content := to_onnx(own), own)
     write_output(path, content)
     return own.samples, difference
@@ -82,10 +89,20 @@ def check(content: bytes, policy: Policy) -> float:
                 **memory,
                 **_random_images(policy, batch, rng),
             }
+            if policy.layout.row_order == "ids":
+                feed["ids"] = np.stack([rng.permutation(2 * rows)[:rows] for _ in table])
+                feed["ids"] = feed["ids"].astype(np.int32) + NO_ID
+            if policy.layout.row_order != "fixed":
+                feed["present"] = feed["visible"] | (rng.random((batch, rows)) < 0.5)
             with jax.default_matmul_precision("highest"):  # A GPU's default keeps three digits.
                 expected = jax.jit(_step)(actor, **feed)
             given = {each.name: feed[each.name] for each in session.get_inputs()}
             got = dict(zip(expected, session.run(list(expected), given), strict=True))
+            if policy.layout.action_space is None:  # Rounding may break a tie either way.
+                logits = np.where(feed["action_mask"], expected["logits"], 0.0)
+                got["action"], expected["action"] = (
+                    logits[np.arange(batch), each["action"]] for each in (got, expected)
+                )
             for name, values in expected.items():
                 ours, theirs = np.asarray(got[name], float), np.asarray(values, float)
                 # Relative for large values, since float32 has seven digits.
@@ -117,6 +134,8 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
     inputs = {
         "entities": jax.ShapeDtypeStruct((batch, rows, len(blueprint.layout.features)), np.float32),
         "visible": jax.ShapeDtypeStruct((batch, rows), bool),
+        "ids": jax.ShapeDtypeStruct((batch, rows), np.int32),
+        "present": jax.ShapeDtypeStruct((batch, rows), bool),
         "target_rows": jax.ShapeDtypeStruct((targets,), np.int32),
         **{name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for name, x in memory.items()},
         **{IMAGE + x.name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for x in layout.images},
@@ -125,6 +144,8 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
         "noise": jax.ShapeDtypeStruct((batch, sum(draws.counts)), np.float32),
     }
     wanted = {
+        "ids": layout.row_order == "ids",
+        "present": layout.row_order != "fixed",
         "target_rows": blueprint.layout.targeted,
         "agent_ids": blueprint.reads_ids,
         "action_mask": blueprint.layout.targeted or blueprint.layout.own_options,
@@ -137,6 +158,8 @@ def _step(
     actor: Actor,
     entities: Float[Array, "batch row feature"],
     visible: Bool[Array, "batch row"],
+    ids: Int[Array, "batch row"] | None = None,
+    present: Bool[Array, "batch row"] | None = None,
     target_rows: Int[Array, " target"] | None = None,
     agent_ids: Int[Array, " batch"] | None = None,
     action_mask: Bool[Array, "batch action"] | None = None,
@@ -144,23 +167,46 @@ def _step(
     **further: Array,
 ) -> OrderedDict[str, Array]:
     """The model's outputs, by name. The `further` inputs are its memory and its images."""
-    if target_rows is None:
-        target_rows = jnp.zeros(0, jnp.int32)
-    if action_mask is None:
-        action_mask = jnp.ones((visible.shape[0], 0), bool)
+    batch, rows = visible.shape
+    targets = jnp.zeros(0, jnp.int32) if target_rows is None else target_rows
     if actor.reads_ids and agent_ids is not None:
         entities = append_ids(entities, agent_ids)
-    draws = actor.blank_draws(Size(visible.shape[0], visible.shape[1], target_rows.shape[0]))
+    seen = Observation(
+        entities,
+        visible,
+        jnp.ones_like(visible) if present is None else present,
+        jnp.broadcast_to(targets, (batch, *targets.shape)),
+        jnp.ones((batch, 0), bool) if action_mask is None else action_mask,
+        jnp.ones(batch, bool),
+        images={each.name: each.kept(further[IMAGE + each.name]) for each in actor.layout.images},
+        ids=ids,
+    )
+    draws = actor.blank_draws(Size(batch, rows, targets.shape[0]))
     if actor.sample and noise is not None:
         draws = _from_uniform(draws, noise)
-    space, blank = actor.layout.action_space, actor.network.blank_memory(visible.shape[1])
+    blank = actor.network.blank_memory(rows)
     leaves = [further[name] for name in _named("memory", blank)]
-    images = {each.name: each.kept(further[IMAGE + each.name]) for each in actor.layout.images}
+    memory = jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
-    def agent(seen: tuple, legal: Array, memory: Any, draws: Draws) -> Any:
-        entities, visible, images = seen
-        masked = jnp.where(visible[:, None], entities, 0.0)  # Eq. 1
-        view = View(masked, visible, jnp.ones_like(visible), target_rows, images=images)
+    def whole() -> Any:
+        return _act(actor, in_reach(seen, actor.layout, neighbours=0), memory, draws)
+
+    def cut() -> Any:
+        """`memory` keeps the shape that it has for whole tables."""
+        most, by_row = actor.neighbours, memory.ndim == 3
+        roomy = seen.padded(Size(batch, rows + most + 1, targets.shape[0]))  # For any `rows`
+        own = _resized(memory, most) if by_row else memory
+        logits, action, own = _act(actor, in_reach(roomy, actor.layout, most), own, draws)
+        return logits, action, _resized(own, rows) if by_row else own
+
+    is_cut = jnp.asarray(rows) > actor.neighbours
+    logits, action, memory = jax.lax.cond(is_cut, cut, whole) if actor.neighbours else whole()
+    action = decode(actor.layout.action_space, action)
+    return OrderedDict(logits=logits, **_named("next_memory", memory), **_named("action", action))
+
+
+def _act(actor: Actor, seen: Observation, memory: Any, draws: Draws) -> Any:
+    def agent(view: View, legal: Array, memory: Any, draws: Draws) -> Any:
         output, memory = actor.step(view, memory, draws.noise)
         policy, logits = actor.distribution(output.scores, legal), output.scores
         action = policy.sample(draws.action) if actor.sample else policy.best()
@@ -168,12 +214,11 @@ def _step(
             logits = policy.log_probabilities + draws.action  # So that the largest is the action.
         return logits, action, actor.network.after_action(memory, action)
 
-    memory = jax.tree.unflatten(jax.tree.structure(blank), leaves)
-    logits, action, memory = jax.vmap(agent)(
-        (entities, visible, images), action_mask, memory, draws
-    )
-    outputs = _named("next_memory", memory) | _named("action", decode(space, action))
-    return OrderedDict(logits=logits, **outputs)
+    return jax.vmap(agent)(seen.masked(), seen.action_mask, memory, draws)
+
+
+def _resized(memory: Float[Array, "batch row column"], rows: int) -> Array:
+    return jax.lax.slice_in_dim(jnp.pad(memory, [(0, 0), (0, rows), (0, 0)]), 0, rows, axis=1)
 
 
 def _from_uniform(zeros: Draws, noise: Float[Array, "batch draw"]) -> Draws:
@@ -199,11 +244,13 @@ def _random_images(policy: Policy, batch: int, rng: np.random.Generator) -> dict
 
 
 def _check_sizes(policy: Policy) -> list[Size]:
-    """One agent on the training task's table, then a batch on a larger table where that fits."""
+    """One agent on the training task's table, then a batch on larger tables where they fit."""
     blueprint = policy.blueprint
     _, rows, targets = blueprint.size
     more = int(blueprint.algorithm.any_size)
-    return [Size(1, rows, targets), Size(3, rows + 3 * more, targets + more * bool(targets))]
+    sizes = [Size(1, rows, targets), Size(3, rows + 3 * more, targets + more * bool(targets))]
+    uncut = rows + 3 <= blueprint.neighbours
+    return sizes + [Size(2, blueprint.neighbours + 3, targets)] * uncut
 
 
 def _metadata(policy: Policy) -> dict[str, Any]:
@@ -214,6 +261,7 @@ def _metadata(policy: Policy) -> dict[str, Any]:
         "algo": blueprint.algo,
         "layout": dataclasses.asdict(blueprint.layout),
         "trained_size": blueprint.size._asdict(),
+        "neighbours": blueprint.neighbours,
         "last_action": _last_action_column(policy),
         "mode": "sampled" if policy.samples else "greedy",
     }
