@@ -36,6 +36,7 @@ def test_a_policy_is_small_and_has_its_studys_architecture(name):
         ("lbf", "fd6b7b47a8ea"),
         ("spread-2", "12b2ba6f6e97"),
         ("smax-2", "cb062f451c87"),
+        ("spread-3", "f066bdd8dcf0"),
         ("signals", "2486c4aecdc0"),
     ],
 )
@@ -58,6 +59,16 @@ def test_spread_2_beats_the_script_in_the_dark_on_a_size_that_it_never_saw():
     (dark,) = ma2rl.evaluate("pretrained:spread-2", ["spread:3,sight=0.8"], episodes=256)
     (greedy,) = ma2rl.evaluate("scripted:greedy", ["spread:3"], episodes=256)
     assert dark.return_mean > greedy.return_mean  # Though the script sees everything.
+
+
+def test_spread_3_beats_the_script_by_a_tenth_in_a_crowd_that_it_never_saw():
+    sizes = {Task.parse(task).name for run in study("spread-3") for task in run.settings.run.tasks}
+    assert not sizes & {"3", "6", "9", "12", "20", "35", "50", "100", "1000"}
+    ours, greedy = (
+        ma2rl.evaluate(policy, "spread:100,density=6", episodes=8)[0].return_mean
+        for policy in ("pretrained:spread-3", "scripted:greedy")
+    )
+    assert ours > 0.9 * greedy
 
 
 @pytest.mark.parametrize("name", ["smax", "smax-2"])
