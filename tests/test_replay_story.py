@@ -84,7 +84,9 @@ def test_teammates_are_known_with_or_without_positions(options, mates):
 
 def test_entities_on_one_spot_are_not_taken_for_one_agent():
     places, exists = np.ones((3, 4, 2)), np.ones((3, 4), bool)
-    found = find_agents(places, exists, np.full((3, 1), 3), span=1, egocentric=False)
+    found = find_agents(
+        places, exists, np.full((3, 1), 3), span=1, egocentric=False, viewers=range(3)
+    )
     assert found.tolist() == [[0, 1, 2, -1], [1, 0, 2, -1], [2, 0, 1, -1]]
 
 

@@ -30,8 +30,13 @@ def target_deaths(
     agent_in_row: Int[np.ndarray, "frame agent row"],
     health: Float[np.ndarray, "frame agent row"] | None,
 ) -> list[Death]:
-    """Empty where hidden rows are zeros, since a target that vanishes may only be out of sight."""
-    target_rows = np.asarray(trace.observation.target_rows)
+    """Empty where hidden rows are zeros, since a target that vanishes may only be out of sight.
+
+    So it is where targets were cut from the tables.
+    """
+    target_rows, beyond = np.asarray(trace.observation.target_rows), trace.observation.beyond
+    if beyond is not None and beyond.any():
+        return []
 
     def of_targets(rows: np.ndarray) -> np.ndarray:
         return np.take_along_axis(rows, target_rows, axis=2)

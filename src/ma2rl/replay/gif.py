@@ -114,6 +114,7 @@ class _Frame:
                 pen.circle(points[0], min(reach, 2 * self._side), fill="white")
         self._draw_floor(ImageDraw.Draw(world, "RGBA"))
         self._draw_paths(pen)
+        self._draw_surroundings(ImageDraw.Draw(world, "RGBA"))
         if self._frame < len(recording.actions):
             self._draw_guesses(ImageDraw.Draw(world, "RGBA"))
             self._draw_actions(pen)
@@ -152,12 +153,21 @@ class _Frame:
         for y in np.linspace(top, bottom, floor.height + 1):
             pen.line((left, y, right, y), RULE, OVERSAMPLING)
 
+    def _draw_surroundings(self, pen: ImageDraw.ImageDraw) -> None:
+        if (frames := self._recording.surroundings) is None:
+            return
+        marks = frames[self._frame]
+        for point, index in zip(self._points(marks[:, :2]), marks[:, 2].astype(int), strict=True):
+            kind = self._recording.kinds[index]
+            corners = point + self._radius * np.array(kind.outline)
+            pen.polygon(corners.ravel().tolist(), _faded(kind.colour, 0.7))
+
     def _draw_paths(self, pen: ImageDraw.ImageDraw) -> None:
         recording, frame = self._recording, self._frame
         if recording.egocentric:
             return
         recent = slice(max(0, frame - TRAIL_STEPS), frame + 1)
-        for agent in np.flatnonzero(recording.alive[frame]):
+        for agent in np.intersect1d(np.flatnonzero(recording.alive[frame]), recording.followed):
             path = recording.places[recent, agent, 0][recording.alive[recent, agent]]
             pen.line(
                 self._points(path).ravel().tolist(), TRAIL, math.ceil(self._radius / 4), "curve"
@@ -177,7 +187,7 @@ class _Frame:
         if recording.enemy_targets is not None:
             rows = recording.target_rows[self._at]
             for row, agent in zip(rows, recording.enemy_targets[frame].tolist(), strict=True):
-                if agent in stands and recording.exists[self._at][row]:
+                if agent in stands and row and recording.exists[self._at][row]:
                     self._draw_arrow(pen, recording.places[self._at][row], stands[agent], ENEMY)
         for agent, stand in stands.items():
             if (target := recording.actions[frame, agent] - len(recording.own_actions)) < 0:
@@ -199,7 +209,7 @@ class _Frame:
         recording = self._recording
         listed = recording.agent_in_row[self._at][recording.exists[self._at]]
         for agent, stand in self._stands().items():
-            if agent not in listed:
+            if agent not in listed and recording.surroundings is None:
                 point = self._points(stand).tolist()
                 pen.circle(point, self._radius, outline=QUIET, width=2 * OVERSAMPLING)
 

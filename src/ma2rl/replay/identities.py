@@ -1,5 +1,7 @@
 """Who is who. Rows carry no names, so a teammate is known by standing where that agent stands."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
@@ -20,8 +22,9 @@ def find_agents(
     *,
     span: float,
     egocentric: bool,
+    viewers: Sequence[int],
 ) -> Int[np.ndarray, "agent row"]:
-    """The agent in each row of one frame's tables, or NOBODY."""
+    """The agent in each row of one frame's tables, or NOBODY. Only `viewers` know their mates."""
     agent_in_row = np.full(exists.shape, NOBODY)
     living = np.flatnonzero(exists[:, 0])
     agent_in_row[living, 0] = living
@@ -30,7 +33,7 @@ def find_agents(
         if egocentric
         else [np.broadcast_to(places[:, 0], (len(places), len(places), 2))]
     )
-    for viewer in living:
+    for viewer in np.intersect1d(living, viewers):
         mates, rows = living[living != viewer], 1 + np.flatnonzero(exists[viewer, 1:])
         gaps = np.fmin.reduce([cdist(each[viewer, mates], places[viewer, rows]) for each in stands])
         same = gaps < SAME_PLACE * span

@@ -54,7 +54,16 @@ def _as_json(recording: Recording) -> str:
     place_digits = max(0, 4 - math.floor(math.log10(recording.span)))
     digits = dict.fromkeys(("places", "guesses", "doubts", "centre", "sight"), place_digits)
     for name, value in fields.items():
-        if isinstance(value, np.ndarray):
-            rounded = np.nan_to_num(value).astype(float).round(digits.get(name, 3))
-            fields[name] = (rounded if value.dtype.kind == "f" else value.astype(int)).tolist()
+        if isinstance(value, np.ndarray) and value.ndim < 3:
+            fields[name] = _listed(value, digits.get(name, 3))
+        elif isinstance(value, np.ndarray):  # By frame, and then by the agent's number
+            tables = _listed(value[:, recording.followed], digits.get(name, 3))
+            fields[name] = [dict(zip(recording.followed, each, strict=True)) for each in tables]
+    if recording.surroundings is not None:
+        fields["surroundings"] = [_listed(each, place_digits) for each in recording.surroundings]
     return json.dumps(fields, separators=(",", ":"))
+
+
+def _listed(values: np.ndarray, digits: int) -> Any:
+    rounded = np.nan_to_num(values).astype(float).round(digits)
+    return (rounded if values.dtype.kind == "f" else values.astype(int)).tolist()

@@ -1,5 +1,6 @@
 """An episode in the terms of a picture: places, kinds and choices, in place of rows."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import without_folders
+from ma2rl.core.types import Size
 from ma2rl.envs import DEFAULTS, HostEnv
 from ma2rl.envs.tasks import smax, spread
 from ma2rl.play.acting import Actor
 from ma2rl.play.trace import Trace, tracer
 from ma2rl.replay import captions
+from ma2rl.replay.crowd import Marks, everything_listed, followed_agents
 from ma2rl.replay.deaths import Death, agent_deaths, target_deaths
 from ma2rl.replay.film import Film, film
 from ma2rl.replay.floor import Floor, find_floor
@@ -45,6 +48,10 @@ class Recording:
     sampled: bool
     agent: int
     """The one to show first."""
+    followed: list[int]
+    """Those that can be chosen."""
+    surroundings: list[Marks] | None
+    """By frame, where a table holds only a part of the world: what any table holds."""
     returns: Float[np.ndarray, " frame"]
     """The rewards so far."""
     ending: str | None
@@ -132,7 +139,12 @@ def record(
     heading = [columns[name] for name in ("heading_x", "heading_y") if name in columns]
     alive, target_rows = np.asarray(observation.alive), np.asarray(observation.target_rows)
     frames = zip(places, exists, target_rows, strict=True)
-    agent_in_row = np.stack([find_agents(*f, span=span, egocentric=egocentric) for f in frames])
+    followed = followed_agents(places[0, :, 0], alive[0], agent)
+    find = functools.partial(find_agents, span=span, egocentric=egocentric, viewers=followed)
+    agent_in_row, surroundings = np.stack([find(*each) for each in frames]), None
+    if observation.ids is not None and not egocentric:
+        tables = zip(places, kind, exists, strict=True)
+        surroundings = [everything_listed(*each, span) for each in tables]
 
     space = env.layout.action_space
     won = bool(trace.outcome.won[-1]) if env.has_wins or trace.outcome.won[-1] else None
@@ -148,6 +160,8 @@ def record(
         seed=seed,
         sampled=sample or match.sampled,
         agent=agent,
+        followed=followed,
+        surroundings=surroundings,
         returns=np.cumsum(
             [0, *trace.outcome.team_reward(observation.members[:-1], reward)], dtype=float
         ),
@@ -156,7 +170,7 @@ def record(
         egocentric=egocentric,
         centre=(low + high) / 2,
         span=span,
-        radius=GRID_RADIUS / span if floor else min(0.028, 0.09 / math.sqrt(env.size.rows)),
+        radius=GRID_RADIUS / span if floor else _radius(env.size),
         kinds=kinds,
         listed_kinds=np.unique(kind[..., 1:][exists[..., 1:]]).tolist(),
         kind=kind,
@@ -178,6 +192,10 @@ def record(
         enemy_targets=trace.enemy_targets,
         **_workings(trace, player),
     )
+
+
+def _radius(size: Size) -> float:
+    return min(max(0.09 / math.sqrt(max(size.rows, size.agents)), 0.004), 0.028)
 
 
 def _bounds(places: np.ndarray, exists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,5 @@
 // The `Recording` (see recording.py for its fields), and what the reader has chosen of it.
-// Arrays are indexed [frame][agent][row].
+// Arrays are indexed [frame][agent][row]. Only the followed agents have rows.
 
 const NOBODY = -1;
 
@@ -16,8 +16,9 @@ const unpacked = new Blob([packed]).stream().pipeThrough(new DecompressionStream
 const episode = await new Response(unpacked).json();
 
 const steps = episode.actions.length;
-const agents = range(episode.alive[0].length);
-const rows = range(episode.exists[0][0].length);
-const hasTargets = episode.target_rows[0][0].length > 0;
+const agents = episode.followed;
+const rows = range(episode.exists[0][agents[0]].length);
+const hasTargets = episode.target_rows[0][agents[0]].length > 0;
+const firstAlive = (frame) => agents.find((agent) => episode.alive[frame][agent]);
 
 const state = { frame: 0, agent: episode.agent, timer: null };

@@ -25,7 +25,7 @@ const occurs = {
 
 function legendEntries() {
   const [left, middle, right, size] = [[6, 20], [32, 20], [58, 20], 14];
-  const own = episode.kind[0][episode.alive[0].indexOf(1)][0];
+  const own = episode.kind[0][firstAlive(0)][0];
   const group = (...marks) => svg("g", {}, ...marks);
   const arrow = (side, to = [76, 15]) => arrowMark(side, [4, 15], to, size);
   const capitalised = (name) => name.replace(/^./, (first) => first.toUpperCase());
@@ -36,7 +36,9 @@ function legendEntries() {
       icon: entityMark(own, "chosen", middle, size),
       note: episode.egocentric
         ? "The task gives only offsets, so the picture moves with it."
-        : "Click another to choose it.",
+        : agents.length < episode.alive[0].length
+          ? `You can choose among the ${agents.length} that start nearest. For others, give --agent.`
+          : "Click another to choose it.",
     },
     {
       when: !episode.egocentric,
@@ -47,6 +49,11 @@ function legendEntries() {
       title: capitalised(episode.kinds[kind].name),
       icon: entityMark(kind, "seen", middle, size),
     })),
+    {
+      when: episode.surroundings,
+      title: "Pale: not among its rows",
+      icon: surroundingMarks(episode.listed_kinds[0] ?? own, [middle], size),
+    },
     ...(episode.floor?.kinds ?? []).map(({ name }, kind) => ({
       title: capitalised(name),
       icon: tileMark(kind, middle, size),

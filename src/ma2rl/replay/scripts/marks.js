@@ -13,6 +13,8 @@ const mark = (name, point, size, attributes, ...children) =>
     ...children,
   );
 
+const numberScale = (number = 0) => 0.022 / Math.max(String(number).length, 2.2);
+
 const entityMark = (kind, status, point, size, number, attributes = {}) =>
   mark(
     `entity ${status}`,
@@ -21,8 +23,22 @@ const entityMark = (kind, status, point, size, number, attributes = {}) =>
     { color: episode.kinds[kind].colour, ...attributes },
     svg("polygon", { points: episode.kinds[kind].outline.join(" ") }),
     // Browsers lay out text of a pixel's size badly, so it is set large and shrunk.
-    svg("text", { fill: episode.number_colours[kind], transform: "scale(.01)" }, number ?? ""),
+    svg(
+      "text",
+      { fill: episode.number_colours[kind], transform: `scale(${numberScale(number)})` },
+      number ?? "",
+    ),
   );
+
+const short = (value) => Math.round(10 * value) / 10;
+
+/** Many of one kind as one shape, since thousands of elements would be slow. */
+function surroundingMarks(kind, points, size) {
+  const { colour, outline } = episode.kinds[kind];
+  const corners = outline.filter((_, index) => index % Math.ceil(outline.length / 8) === 0);
+  const shape = (point) => `M${corners.map((corner) => plus(point, corner, size).map(short))}Z`;
+  return svg("path", { class: "surroundings", fill: colour, d: points.map(shape).join("") });
+}
 
 function square(name, [x, y], reach, more = {}) {
   const side = 2 * reach;

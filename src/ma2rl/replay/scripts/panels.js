@@ -103,7 +103,8 @@ function drawSkills() {
 }
 
 function drawPanels(view) {
-  for (const [agent, button] of [...byId("agents").children].entries()) {
+  for (const [index, agent] of agents.entries()) {
+    const button = byId("agents").children[index];
     button.setAttribute("aria-pressed", agent === state.agent);
     button.classList.toggle("out", !episode.alive[state.frame][agent]);
   }

@@ -25,7 +25,8 @@ function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   const count = (name, most, fallback) =>
     /^\d+$/.test(given.get(name)) ? Math.min(Number(given.get(name)), most) : fallback;
-  state.agent = count("agent", agents.length - 1, episode.agent);
+  const agent = count("agent", episode.alive[0].length - 1, episode.agent);
+  state.agent = agents.includes(agent) ? agent : episode.agent;
   state.frame = count("step", steps, 0);
   setPlaying(false);
   draw();
@@ -56,8 +57,12 @@ function seek(frame) {
   draw();
 }
 
+function chooseNext(places) {
+  choose(agents.at((agents.indexOf(state.agent) + places) % agents.length));
+}
+
 function choose(agent, { follow = true } = {}) {
-  state.agent = (agent + agents.length) % agents.length;
+  state.agent = agent;
   camera.follows = follow || camera.zoom === 1;
   writeAddress();
   draw();

@@ -12,8 +12,8 @@ const STEP_FIELDS = [
 /** An agent that is out has an empty table, so the world is drawn from a living agent's. */
 function currentView() {
   const alive = episode.alive[state.frame][state.agent];
-  const frame = episode.alive.findLastIndex((team, at) => at <= state.frame && team.includes(1));
-  const viewer = alive ? state.agent : episode.alive[frame].indexOf(1);
+  const frame = range(state.frame + 1).findLast((at) => firstAlive(at) !== undefined);
+  const viewer = alive ? state.agent : firstAlive(frame);
   const view = { alive, frame, viewer };
   const names = alive && frame < steps ? [...FRAME_FIELDS, ...STEP_FIELDS] : FRAME_FIELDS;
   for (const name of names) view[name] = episode[name]?.[frame][viewer];
@@ -44,7 +44,7 @@ function standOf(view, agent) {
   if (!episode.alive[view.frame][agent]) return undefined;
   return episode.egocentric
     ? view.places[view.agent_in_row.indexOf(agent)]
-    : episode.places[view.frame][agent][0];
+    : episode.places[view.frame][agent]?.[0];
 }
 
 const involvesChosen = ({ agent }) => agent === state.agent;
@@ -65,7 +65,7 @@ function teamActions(view) {
 function enemyActions(view) {
   return (episode.enemy_targets?.[view.frame] ?? []).flatMap((agent, target) => {
     const [row, to] = [view.target_rows[target], standOf(view, agent)];
-    return to && view.exists[row] ? [{ agent, row, from: view.places[row], to }] : [];
+    return to && row > 0 && view.exists[row] ? [{ agent, row, from: view.places[row], to }] : [];
   });
 }
 

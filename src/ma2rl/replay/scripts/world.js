@@ -33,6 +33,14 @@ function drawFloor(view) {
   ];
 }
 
+function drawSurroundings(view) {
+  const marks = episode.surroundings[view.frame].filter((place) => !isBeyond(place));
+  return [...episode.listed_kinds].reverse().map((kind) => {
+    const points = marks.filter((each) => each[2] === kind).map(pointOf);
+    return surroundingMarks(kind, points, markSize());
+  });
+}
+
 function drawGazes(view) {
   return fociOf(view)
     .filter(({ row, place, share }) => row > 0 && place && share > 0)
@@ -79,6 +87,7 @@ function drawTarget(view) {
 
 /** Where hidden rows are zeros, a hidden teammate is only in its own table. */
 function drawUnlistedAgents(view) {
+  if (episode.surroundings) return [];
   const listed = view.entities.map((row) => agentInRow(view, row));
   return agents
     .filter((agent) => !listed.includes(agent) && standOf(view, agent))
@@ -107,7 +116,7 @@ function drawEntities(view) {
         pointOf(view.places[row]),
         markSize(),
         agent ?? target,
-        { "data-row": row, "data-agent": agent },
+        { "data-row": row, "data-agent": agents.includes(agent) ? agent : undefined },
       );
       const health = view.health ? `, health ${percent(view.health[row])}` : "";
       if (view.headings?.[row].some(Boolean)) entity.append(headingMark(view.headings[row]));
@@ -147,6 +156,7 @@ function drawWorld(view) {
   byId("world").replaceChildren(
     ...(view.alive && episode.sight ? [drawSight(view)] : []),
     ...(episode.floor ? drawFloor(view) : []),
+    ...(episode.surroundings ? drawSurroundings(view) : []),
     ...(view.alive ? [drawTrail()] : []),
     ...(view.attention && isShown("attention") ? drawGazes(view) : []),
     ...(view.guesses && isShown("guesses") ? drawGuesses(view) : []),
