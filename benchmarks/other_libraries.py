@@ -14,6 +14,7 @@ HERE = "benchmarks/simulators.py"
 NAVIGATION = "vmas:navigation,shared_rew=false,n_agents="
 PISTONBALL = "pettingzoo:butterfly/pistonball"
 BATTLE = f"{HERE}:battle,map_size="
+ROWS = f"{HERE}:battle_rows,map_size="
 
 
 class Case(NamedTuple):
@@ -35,6 +36,10 @@ CASES = {
     "battle": Case(
         *(f"{BATTLE}16", "300k", 64, f"{BATTLE}28", f"{HERE}:attack_nearest"),
         ("--team", "red_*", "--opponent", f"{HERE}:attack_nearest"),
+    ),
+    "battle_rows": Case(
+        *(f"{ROWS}16", "300k", 64, f"{ROWS}28", f"{HERE}:attack_nearest_row"),
+        ("--team", "red_*", "--opponent", f"{HERE}:attack_nearest_row"),
     ),
     "pursuit": Case("pettingzoo:sisl/pursuit", "80k", 16, script=f"{HERE}:surround"),
     "pistonball": Case(PISTONBALL, "24k", 24, f"{PISTONBALL},n_pistons=30", f"{HERE}:tilt"),

@@ -13,6 +13,8 @@ from scipy.optimize import linear_sum_assignment
 CELLS = list(itertools.product(range(-2, 3), repeat=2))
 BATTLE_MOVES = np.array([cell for cell in CELLS if math.hypot(*cell) <= 2])
 BATTLE_ATTACKS = np.array([cell for cell in CELLS if 0 < math.hypot(*cell) <= 1.5])
+BATTLE_VIEW = 13
+WITHIN_A_MOVE = np.hypot(*(np.indices((BATTLE_VIEW, BATTLE_VIEW)) - BATTLE_VIEW // 2)) <= 2
 # Left, right, down, up and stay
 PURSUIT_MOVES = np.array([(0, -1), (0, 1), (1, 0), (-1, 0), (0, 0)])
 # The pistons' rods have the ball's colour, and stand in the other columns.
@@ -69,6 +71,57 @@ def attack_nearest(agent: str, view: np.ndarray) -> int:
     distances = np.linalg.norm(goals - BATTLE_MOVES[:, None], axis=-1).min(1)
     taken = view[*(centre + BATTLE_MOVES).T][:, [0, 1, 3]].any(1) & BATTLE_MOVES.any(1)
     return int(np.where(taken, np.inf, distances).argmin())
+
+
+def battle_rows(**options: Any) -> Any:
+    """The same battle, with a row for each unit in an agent's view and each wall in its reach."""
+    return _AsRows(battle(**options))
+
+
+class _AsRows(BaseParallelWrapper):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.metadata = {
+            "name": "battle_rows",
+            "features": ["self", "wall", "ally", "enemy", "health", "dx", "dy", "distance"],
+            "geometry": {"offset": ["dx", "dy"], "distance": "distance"},
+            "counted": ["ally", "enemy"],
+            "max_rows": min(len(env.possible_agents), BATTLE_VIEW**2) + len(BATTLE_MOVES),
+        }
+
+    def observation_space(self, agent: str) -> None:
+        return None
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        views, infos = self.env.reset(seed, options)
+        return {agent: _rows(view) for agent, view in views.items()}, infos
+
+    def step(self, actions: Any) -> Any:
+        views, *answer = self.env.step(actions)
+        return {agent: _rows(view) for agent, view in views.items()}, *answer
+
+
+def _rows(view: np.ndarray) -> dict[str, Any]:
+    centre, kinds = BATTLE_VIEW // 2, view[..., [0, 1, 3]] > 0
+    kinds[..., 0] &= WITHIN_A_MOVE
+    kinds[centre, centre] = False
+    cells = np.vstack([(centre, centre), np.argwhere(kinds.any(-1))])
+    own, offsets = np.arange(len(cells)) == 0, cells[:, ::-1] - centre
+    health = view[*cells.T][:, [2, 4]].sum(1)
+    rows = np.column_stack([own, kinds[*cells.T], health, offsets, np.hypot(*offsets.T)])
+    # A view does not say who is who.
+    return {"entities": rows, "visible": np.ones(len(rows), bool), "ids": np.full(len(rows), -1)}
+
+
+def attack_nearest_row(agent: str, seen: dict[str, Any]) -> int:
+    """`attack_nearest`, on the view that the rows came from."""
+    _, wall, ally, enemy, health, dx, dy, _ = seen["entities"].T
+    view, cells = (
+        np.zeros((BATTLE_VIEW, BATTLE_VIEW, 5)),
+        np.array([dy, dx], int) + BATTLE_VIEW // 2,
+    )
+    view[*cells] = np.column_stack([wall, ally, ally * health, enemy, enemy * health])
+    return attack_nearest(agent, view)
 
 
 def surround(agent: str, view: np.ndarray) -> int:
