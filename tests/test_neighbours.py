@@ -16,6 +16,7 @@ from ma2rl.core.neighbours import in_reach, lengths
 from ma2rl.core.types import Observation
 from ma2rl.envs import make_env, proximity
 from ma2rl.envs.tasks import spread
+from ma2rl.play.compiled import observed
 from ma2rl.training.config import resolve
 from ma2rl.training.job import Job
 
@@ -126,6 +127,21 @@ def test_spread_gives_the_nearest_rows_of_its_whole_table(task):
     assert_allclose(near.entities.sum(1), whole.entities.sum(1), atol=1e-3)
 
 
+@pytest.mark.parametrize("task", ["spread:40", "spread:40,sight=0.8"])
+def test_a_policy_acts_on_spreads_own_neighbours_as_on_its_whole_table(task):
+    env, actor = make_env(task), ma2rl.load("pretrained:spread-3").actor(sample=False)
+
+    def step(carry, key):
+        state, memory, other = carry
+        draws = actor.draw(key, env.size)
+        decision, memory, near = actor(observed(env, actor, key, state), memory, draws)
+        _, other, whole = actor(env.observe(key, state), other, draws)
+        return (env.step(key, state, decision.action)[0], memory, other), near.scores - whole.scores
+
+    start = env.reset(KEY), *[actor.blank_memory(env.size)] * 2
+    assert_allclose(jax.lax.scan(step, start, jax.random.split(KEY, 10))[1], 0, atol=1e-3)
+
+
 @pytest.mark.parametrize("count", [40, 1500])
 def test_searches_in_the_plane_are_exact(count):
     rng = np.random.default_rng(0)
@@ -176,6 +192,7 @@ def test_at_one_density_the_arena_grows_as_the_root_of_the_team():
         ({"tasks": ["spread:3", "spread:17"]}, True),
         ({"tasks": ["spread:17"], "credit": "team"}, False),
         ({"tasks": ["spread:17"], "algo": "asn"}, False),
+        ({"tasks": ["spread:17"], "algo": "qmix"}, False),
         ({"tasks": ["spread:3"], "credit": "agent"}, True),
         ({"tasks": ["smax:27m_vs_30m"]}, False),
     ],
@@ -190,7 +207,8 @@ def test_agents_learn_from_their_credit_where_rows_are_cut(settings, credited):
     [
         (lambda: make_env("spread:10001"), "from 1 to 10,000"),
         (lambda: ma2rl.evaluate("scripted:greedy", "spread:5000"), "A script needs every row"),
-        (lambda: ma2rl.evaluate("pretrained:spread", "spread:5000"), "policy with --neighbours"),
+        (lambda: ma2rl.evaluate("pretrained:spread", "spread:5000"), "policy without neighbours"),
+        (lambda: ma2rl.record("pretrained:spread-3", "spread:1001", out="x"), "A recording needs"),
         (lambda: ma2rl.train("smax:3m", credit="agent"), "does not tell it"),
     ],
 )

@@ -129,6 +129,12 @@ def test_a_shuffled_task_gets_the_logits_of_its_original(task):
     assert_allclose(jax.lax.scan(step, (fixed.reset(keys[0]), blank, blank), keys)[1], 0, atol=1e-4)
 
 
+def test_a_function_gets_the_ids():
+    seen = []
+    ma2rl.evaluate(lambda agent, own: seen.append(own["ids"]) or 0, "spread:2,shuffle=true", 1)
+    assert {tuple(sorted(ids)) for ids in seen} == {(0, 1, 2, 3)}
+
+
 def test_a_policy_without_tracks_refuses_ids():
     with pytest.raises(InputError, match="remembers entities by their rows"):
         ma2rl.load("pretrained:spread").act(np.ones((1, 2, 10)), np.ones((1, 2)), ids=[0, 1])
@@ -177,7 +183,12 @@ def test_the_ids_of_row_0_and_of_padding_are_never_read():
 
 @pytest.mark.parametrize(
     ("options", "order"),
-    [("", "ids"), (",ids=false", "any"), (",ids=false,order=fixed", "fixed")],
+    [
+        ("", "ids"),
+        (",ids=false", "any"),
+        (",ids=false,beacons=500", "any"),
+        (",ids=false,order=fixed", "fixed"),
+    ],
 )
 def test_a_simulator_shows_how_its_rows_are_ordered(options, order):
     assert make_env(SENSOR + options, IN_PROCESS).layout.row_order == order

@@ -18,6 +18,9 @@ from ma2rl.core.types import NO_ID, Layout, NextSighting, View
 GATE, DOUBTS = 0.75, 3.0
 # Each round pairs at least the nearest couple of every cluster.
 ROUNDS = 4
+# A track displaces a visible row only within this share of its distance. One that is barely nearer
+# has most likely just been cut itself.
+NEARER = 0.75
 
 Ids = Int[Array, " row"]
 Pairing = Bool[Array, "row track"]
@@ -46,7 +49,7 @@ def reordered(
     turns = _ranks(others & (~claimed | yields), ~claimed, view.present, far)
     queue = _ranks(lost, tracks.recency[:, 0], -near)
     believed = (tracks.recency[:, 0] > 0) & (tracks.absence[:, 0] < CERTAIN)
-    wins = ~claimed[:, None] | (believed & (near < far[:, None]))
+    wins = ~claimed[:, None] | (believed & (near < NEARER * far[:, None]))
     moves = (turns[:, None] == queue) & lost & wins
 
     moved = moves.any(1)

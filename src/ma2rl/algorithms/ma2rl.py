@@ -214,9 +214,9 @@ class MA2RL(BeliefNetwork):
         if beliefs is not None and view.ids is not None:  # Tracks have moved between rows.
             present, visible = present | (age_of(beliefs) < 1), age_of(beliefs) == 0
         if self.skill_head is not None:
-            summary = (
-                [past] if beliefs is None else [past, _hidden_mean(beliefs, present & ~visible)]
-            )
+            summary, features = [past], view.entities.shape[-1]
+            if beliefs is not None:
+                summary.append(_hidden_mean(beliefs, present & ~visible)[:features])
             skill = gumbel_softmax(self.skill_head(jnp.concatenate(summary)), noise)  # Eq. 7
             replayed = Choice(noise.gumbel, skill)
 
@@ -263,7 +263,7 @@ class MA2RL(BeliefNetwork):
         return Belief(prior, tracks.beliefs), memory
 
 
-def _hidden_mean(beliefs: Beliefs, hidden: Bool[Array, " row"]) -> Row:
+def _hidden_mean(beliefs: Beliefs, hidden: Bool[Array, " row"]) -> Float[Array, " column"]:
     """In place of eq. 4's Gaussian: the typical hidden entity, of those believed to exist."""
-    weights, features = jnp.where(hidden, existence_of(beliefs), 0.0), (beliefs.shape[1] - 4) // 2
-    return (weights @ beliefs)[:features] / jnp.maximum(weights.sum(), 1)
+    weights = jnp.where(hidden, existence_of(beliefs), 0.0)
+    return weights @ beliefs / jnp.maximum(weights.sum(), 1)

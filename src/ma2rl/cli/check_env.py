@@ -40,11 +40,13 @@ class CheckEnv:
         from ma2rl.envs.checker import findings
         from ma2rl.envs.checker.survey import survey
         from ma2rl.envs.workers.processes import isolated
+        from ma2rl.training.limits import check_whole_tables
         from ma2rl.training.opponents import find_sides
         from ma2rl.training.pace import batch_rate, describe_pace
 
         runtime.prepare()
         opened = make_env(self.task, run, find_sides(run), strict=False)
+        check_whole_tables(self.task, opened.size, "check-env")
         env = opened if isinstance(opened, HostEnv) else on_host(self.task, opened)
         search = 0 if self.episodes else SEARCH_SECONDS
         play = functools.partial(survey, env, episodes, seed, search_seconds=search)

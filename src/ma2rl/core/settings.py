@@ -99,7 +99,7 @@ class LearnSettings:
     credit: Literal["auto", "team", "agent"] = setting(
         "auto",
         "Learn from the team's reward, or from each agent's part in it, if the task tells that. "
-        "auto is agent where rows are cut to neighbours.",
+        "auto is agent for PPO, where rows are cut to neighbours.",
     )
     scale_features: bool = setting(True, "Find each column's origin and scale while training.")
     agent_ids: bool = setting(

@@ -38,6 +38,7 @@ def ask_with_rows(function: BotFunction, layout: Layout, seen: Any) -> np.ndarra
     actions = TeamActions(layout.family, dict.fromkeys(agents, space))
     keys = "entities", "visible", "present", "target_rows", "action_mask"
     arrays = {key: getattr(seen, key) for key in keys} | seen.images
+    arrays |= {} if seen.ids is None else {"ids": seen.ids}
     codes = blank_codes(layout, len(agents))
     for slot in np.flatnonzero(seen.alive):
         action = function(agents[slot], take(arrays, slot))

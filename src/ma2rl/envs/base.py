@@ -93,6 +93,8 @@ class Env(abc.ABC, Generic[State]):
     adaptation: Adaptation = Adaptation()
     resets_rarely: bool = False
     """Whether episodes are long and a reset is dear. A CPU then resets them one at a time."""
+    finds_neighbours: bool = False
+    """Whether `observe_near` builds no whole table."""
     other_side: Size | None = None
     """Of a built-in task's enemy, if a player of the same layout may take its place."""
 
@@ -103,8 +105,10 @@ class Env(abc.ABC, Generic[State]):
     def observe(self, key: PRNGKeyArray, state: State) -> Observation: ...
 
     def observe_near(self, key: PRNGKeyArray, state: State, rows: int) -> Observation:
-        """For a policy that reads fewer `rows` than there are. A large task may save the work of
-        those that it will cut: give at least the nearest visible ones, with their ids."""
+        """For a policy that reads fewer `rows` than there are: at least those, with their ids.
+
+        Only built-in tasks are asked.
+        """
         return self.observe(key, state)
 
     @abc.abstractmethod

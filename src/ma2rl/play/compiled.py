@@ -22,7 +22,7 @@ from ma2rl.core.network import Memory
 from ma2rl.core.players import Player, bot_of, told
 from ma2rl.core.spaces import decode
 from ma2rl.core.trees import over, stack, take, zero_where
-from ma2rl.core.types import Observation, Rollout
+from ma2rl.core.types import Observation, Rollout, Size
 from ma2rl.envs import Env
 from ma2rl.envs.asking import ask_with_rows, blamed
 from ma2rl.play import base
@@ -84,9 +84,13 @@ def play(
     draws = over(2, lambda key: player.draw(key, env.size))(keys.player)
     if perturbation is not None:
         draws = replace(draws, perturbation=jax.lax.broadcast(perturbation, keys.player.shape[:1]))
-    rows = env.size.agents * size_as_read(env.size, player.neighbours).rows
+    rows = env.size.agents * size_as_built(env, player.neighbours).rows
     advance_all = in_slices(for_cpu(jax.vmap(advance)), len(runners.running), rows)
     return jax.lax.scan(advance_all, runners, (keys, draws))
+
+
+def size_as_built(env: Env[Any], neighbours: int) -> Size:
+    return size_as_read(env.size, neighbours) if env.finds_neighbours else env.size
 
 
 def observed(env: Env[Any], player: Player, key: PRNGKeyArray, state: Any) -> Observation:
@@ -117,8 +121,12 @@ class CompiledSource(Source):
 
     def results(self, player: Player, episodes: int, seed: int) -> Generator[Results, None, None]:
         if bot_of(player):
-            for episode, steps in self._one_by_one(player, range(episodes), seed):
-                yield Results(episode, np.asarray(steps.observation.members), steps.outcome)
+            for number, key in enumerate(episode_keys(seed, episodes)):
+                steps = (step.kept for _, step, _ in self.episode(player, key))
+                members, outcome = stack(
+                    (np.array(x.observation.members), x.outcome) for x in steps
+                )
+                yield Results(np.full(len(members), number), members, outcome)
             return
         most = self._at_once(player.neighbours)
         for episode, kept in self._in_batches(self._outcomes, player, range(episodes), seed, most):
@@ -164,7 +172,7 @@ class CompiledSource(Source):
             yield np.full(len(steps), number), stack(steps)
 
     def _at_once(self, neighbours: int) -> int:
-        own = size_as_read(self._env.size, neighbours)
+        own = size_as_built(self._env, neighbours)
         agents, rows, _ = max(own, self._env.other_side or own)
         return max(1, min(ROWS_PER_BATCH // (agents * rows), MAX_BATCH))
 

@@ -54,6 +54,8 @@ def find_script(name: str, layout: Layout) -> Player:
         raise unknown("script", name, (*SCRIPTS, *for_signals))
     if name != "random" and layout == spread.CONTINUOUS_LAYOUT:
         raise InputError(f"scripted:{name} chooses among five moves. Leave out continuous=true.")
+    if name != "random" and layout.family == "spread" and layout.row_order != "fixed":
+        raise InputError(f"scripted:{name} knows entities by their rows. Leave out shuffle=true.")
     if name != "random" and layout != spread.LAYOUT:
         raise InputError(f"scripted:{name} plays only spread tasks, not {layout.family} tasks.")
     return SCRIPTS[name](layout.action_space)

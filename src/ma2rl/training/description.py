@@ -20,6 +20,7 @@ from ma2rl.store.file import POLICY_FORMAT, locate
 from ma2rl.training.config import own_settings
 
 UNKNOWN = "not recorded"
+ORDERS = {"fixed": "each entity in one", "ids": "with their ids", "any": "in any order"}
 NAMES_SHOWN = 24
 
 
@@ -71,6 +72,8 @@ def _facts(policy: Policy) -> Iterator[tuple[str, str]]:
     yield "observes", describe_view(layout) + ", and its own id" * blueprint.reads_ids
     if not layout.flat:
         yield "features", _some(layout.features)
+        nearest = f"the nearest {blueprint.neighbours:,}" if blueprint.neighbours else "all"
+        yield "rows", f"{nearest}, {ORDERS[layout.row_order]}"
     names = layout.own_actions
     numbered = names == tuple(f"action_{index}" for index in range(len(names)))
     own = str(layout.action_space or (f"one of {len(names):,}" if numbered else _some(names)))

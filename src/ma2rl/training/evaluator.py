@@ -34,7 +34,7 @@ class Evaluator:
         modes = {"eval": False} | ({"eval_sampled": True} if self._run.eval_sample else {})
         results: dict[str, list[Episodes]] = {name: [] for name in modes}
         for env, source in self._tasks:
-            own = policy.by_family[env.layout.family]
+            own = policy.fitted_to("A task to evaluate on", env.layout, env.size)
             for name, sample in modes.items():
                 how = own.actor(sample=sample), self._run.eval_episodes, seed, own.reward
                 results[name].append(play_episodes(source, *how, has_wins=env.has_wins))

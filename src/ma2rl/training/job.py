@@ -21,6 +21,7 @@ from ma2rl.envs import AnyEnv, Env
 from ma2rl.envs.ranges import RANGE
 from ma2rl.learners.base import UpdateConfig
 from ma2rl.learners.groups import group_tasks
+from ma2rl.learners.ppo import PPO
 from ma2rl.store import Blueprint, Policy
 from ma2rl.store.blueprint import MAX_FAMILIES
 from ma2rl.training.config import MAX_TASKS
@@ -120,6 +121,10 @@ class FamilyJob:
         return [size_as_read(each.size, self.blueprint.neighbours) for each in self.sources]
 
     @property
+    def cuts_rows(self) -> bool:
+        return self.sizes != [each.size for each in self.sources]
+
+    @property
     def reordered(self) -> list[int]:
         """The sources whose tables have ids."""
         always = self.blueprint.layout.row_order == "any"
@@ -133,8 +138,9 @@ class FamilyJob:
     def credited(self) -> bool:
         if (chosen := self.settings.learn.credit) != "auto":
             return chosen == "agent"
-        crowded = self.sizes != [each.size for each in self.sources]
-        return crowded and self.reward != "own" and all(map(_gives_credit, self.sources))
+        # A Q-learner's mixer assigns credit itself, and would be bypassed.
+        suits = issubclass(self.blueprint.algorithm.objective, PPO) and self.reward != "own"
+        return self.cuts_rows and suits and all(map(_gives_credit, self.sources))
 
     @property
     def steps_per_update(self) -> int:

@@ -59,18 +59,18 @@ def check_buffers_fit(buffers: int, programs: Sequence[Any], placement: Placemen
         )
 
 
-def check_whole_tables(task: str, size: Size, reader: str) -> None:
-    if size.agents * size.rows > MAX_TEAM_ROWS:
+def check_whole_tables(task: str, size: Size, reader: str, most: int = MAX_TEAM_ROWS) -> None:
+    if size.agents * size.rows > most:
         raise InputError(
             f"{reader} needs every row of {task}: {size.agents * size.rows:,} at each step, where "
-            f"the limit is {MAX_TEAM_ROWS:,}. Play a smaller team, or a policy with --neighbours."
+            f"the limit is {most:,}. Use a smaller team."
         )
 
 
 def check_memory_to_play(task: str, actor: Network, blueprint: Blueprint, size: Size) -> None:
     """Refuse a team so large that one step of one episode would not fit."""
     layout, size = blueprint.network_layout, size_as_read(size, blueprint.neighbours)
-    check_whole_tables(task, size, "This policy")
+    check_whole_tables(task, size, "A policy without neighbours")
     if size.agents * size.rows <= ROWS_PER_BATCH:
         return
 

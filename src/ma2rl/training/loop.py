@@ -82,6 +82,7 @@ def train(
     notices.note_random_opponents(watcher, job)
     notices.note_new_families(watcher, job, source)
     notices.note_missing_ids(watcher, job)
+    notices.note_crowds(watcher, job)
     notices.note_copies(watcher, job)
 
     with contextlib.ExitStack() as stack:

@@ -61,6 +61,16 @@ def note_copies(watcher: Watcher, job: Job) -> None:
             )
 
 
+def note_crowds(watcher: Watcher, job: Job) -> None:
+    for name, family in job.families.items():
+        if family.cuts_rows:
+            watcher.note(
+                f"In {name}, an agent reads only its nearest {family.blueprint.neighbours:,} rows"
+                + ", and learns from its own credit" * family.credited
+                + ". --neighbours 0 reads them all."
+            )
+
+
 def warn_of_reordered_rows(watcher: Watcher, job: Job) -> None:
     for blueprint in job.blueprint.by_family.values():
         if blueprint.needs_fixed_rows and blueprint.layout.row_order != "fixed":

@@ -17,11 +17,14 @@ from ma2rl.envs import make_env
 from ma2rl.envs.names import hides_truth
 from ma2rl.play.sources import open_source
 from ma2rl.training.callbacks import Watcher
-from ma2rl.training.limits import explaining_lack_of_memory
+from ma2rl.training.limits import check_whole_tables, explaining_lack_of_memory
 from ma2rl.training.lock import locked
 from ma2rl.training.opponents import Opener, TaskOpener
 from ma2rl.training.scoring import PolicySource, loaded, make_matches
 from ma2rl.training.task_file import TASK_FILE, TaskFile
+
+# Of a whole team at one step. An episode is held whole until it is written.
+MAX_RECORDED_ROWS = 2_000_000
 
 
 @explaining_lack_of_memory()
@@ -45,7 +48,8 @@ def record(
     for task, (env, teacher, _) in zip(tasks, matches, strict=True):
         if isinstance(teacher, Ignored):
             raise InputError(f"{policy} runs inside the simulator, and has no actions to record.")
-        if env.layout != matches[0].env.layout:
+        check_whole_tables(task, env.size, "A recording", MAX_RECORDED_ROWS)
+        if env.layout.as_declared != matches[0].env.layout.as_declared:
             raise InputError(
                 f"{tasks[0]} and {task} differ in their rows or actions. Give each its own --out."
             )

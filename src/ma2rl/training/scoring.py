@@ -12,7 +12,6 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.players import Ignored, Player, Told
 from ma2rl.core.settings import RewardMode, RunSettings
 from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, family_defaults, make_env
-from ma2rl.envs.shuffled import Shuffled
 from ma2rl.envs.unrevealed import Unrevealed
 from ma2rl.play.acting import Actor
 from ma2rl.play.evaluate import Score, play_episodes
@@ -91,7 +90,6 @@ def _scripted(script: Bot | str, env: AnyEnv) -> Match:
         env = replace(env, script=script) if isinstance(env, HostEnv) else env
         return Match(env, Told(env.layout.action_space, bot=script), reward)
     name = script.removeprefix(SCRIPT_PREFIX)
-    env = env.task if isinstance(env, Shuffled) else env  # Ours know entities by their rows.
     if isinstance(env, HostEnv) and name in env.own_scripts:
         return Match(replace(env, start=env.own_scripts[name]), Ignored(), reward)
     return Match(env, find_script(name, env.layout), reward)

@@ -85,6 +85,11 @@ class CheckedEnv(Env[Any]):
         later, outcome = self._env.step(key, self._original(state), actions)
         later, fields = self._plain(later), outcome_dtype(self.size, by_agent=self.rewards_by_agent)
         conformed = self._conformed(Outcome, outcome, fields)
+        credit = None if outcome.credit is None else jnp.asarray(outcome.credit, jnp.float32)
+        if credit is not None and credit.shape != (self.size.agents,):
+            raise InputError(f"In {self._task}, credit needs one number for each agent.")
+        if credit is not None:  # As below, an entry for an agent that has gone need mean nothing.
+            credit = jnp.where(self.observe(key, state).alive, credit, 0)
         if self.rewards_by_agent and not self.adaptation.library:
             # An array has an entry even for an agent that has gone, which need mean nothing.
             there = self.observe(key, state).alive | self.observe(key, later).alive
@@ -92,9 +97,6 @@ class CheckedEnv(Env[Any]):
         info = {str(name): jnp.asarray(x, jnp.float32).mean() for name, x in outcome.info.items()}
         if (shaping := outcome.shaping) is not None:
             shaping = jnp.broadcast_to(jnp.asarray(shaping, jnp.float32), conformed.reward.shape)
-        credit = None if outcome.credit is None else jnp.asarray(outcome.credit, jnp.float32)
-        if credit is not None and credit.shape != (self.size.agents,):
-            raise InputError(f"In {self._task}, credit needs one number for each agent.")
         return later, dataclasses.replace(conformed, info=info, shaping=shaping, credit=credit)
 
     def enemy_targets(self, state: Any) -> Any:

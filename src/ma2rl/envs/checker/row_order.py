@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 MOST_ROWS = 20_000
+# Of a table, so many are looked for in the table before. All would cost the square of its rows.
+SOUGHT_ROWS = 64
 # Rows count as reordered if their best pairing with the step before leaves at most these shares of
 # the distance: of that with each row in its place, and of that with an unrelated step.
 SHARE_OF_IN_PLACE, SHARE_OF_CHANCE = 0.75, 0.65
@@ -40,8 +42,8 @@ class RowOrder:
         spread = np.std(known, axis=0)
         before, after = np.moveaxis(tables / np.where(spread > 0, spread, 1), 1, 0)
         unrelated = np.roll(before, len(before) // 2, axis=0)
-        after = np.where(np.isfinite(before), after, np.nan)
-        in_place = np.nansum(np.linalg.norm(after - before, axis=-1))
+        after = np.where(np.isfinite(before), after, np.nan)[:, :SOUGHT_ROWS]
+        in_place = np.nansum(np.linalg.norm(after - before[:, :SOUGHT_ROWS], axis=-1))
         paired = sum(map(_least_distance, before, after))
         by_chance = sum(map(_least_distance, unrelated, after))
         return bool(paired < SHARE_OF_IN_PLACE * in_place and paired <= SHARE_OF_CHANCE * by_chance)

@@ -85,7 +85,7 @@ class Spread(Env[SpreadState]):
     As in the original, an agent knows its own velocity and position, and only offsets of others.
     """
 
-    gives_credit = True
+    gives_credit = finds_neighbours = True
 
     def __init__(
         self,
@@ -128,6 +128,7 @@ class Spread(Env[SpreadState]):
         return only_fielded(seen, None if state.fielded is None else jnp.tile(state.fielded, 2))
 
     def observe_near(self, key: PRNGKeyArray, state: SpreadState, rows: int) -> Observation:
+        rows += 1  # The last shows whether any that is visible gets cut.
         if self.flicker:  # Among so many, that many are nearly always visible.
             rows = math.ceil(2 * rows / (1 - min(self.flicker, MOST_FLICKER)))
         own, fielded = jnp.arange(self.size.agents)[:, None], self._fielded(state)
