@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--cities", nargs="+", default=CITIES)
     parser.add_argument("--policies", nargs="+", default=[*SCRIPTS, "pretrained:signals"])
     parser.add_argument("--failed", type=float, default=0.0, help="The share of detectors.")
+    parser.add_argument("--episodes", type=int, default=5, help="Each has its own traffic seed.")
     parser.add_argument("--tune", type=Path, help="First fine-tune on each city, in this folder.")
     arguments = parser.parse_args()
     for city in arguments.cities:
@@ -33,7 +34,7 @@ def main() -> None:
             policies = [str(out := arguments.tune / city)]
             ma2rl.train(played, init_from="pretrained:signals", out=out)
         for policy in policies:
-            (score,) = ma2rl.evaluate(policy, played, in_process=True)
+            (score,) = ma2rl.evaluate(policy, played, arguments.episodes, in_process=True)
             line = {"city": city, "policy": policy, "failed": arguments.failed}
             print(json.dumps(line | {n: round(x, 2) for n, x in score.info.items()}), flush=True)
 
