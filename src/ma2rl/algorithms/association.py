@@ -55,7 +55,7 @@ def reordered(
     moved = moves.any(1)
     pairs = jnp.where(moved[:, None], moves, pairs)
     ids = jnp.where(moved, jnp.where(moves, jnp.where(blank, NO_ID, ids), 0).sum(1), view.ids)
-    return Tracks(*(_picked(pairs, part) for part in tracks)), ids, moved & view.visible
+    return Tracks(*(picked(pairs, part) for part in tracks)), ids, moved & view.visible
 
 
 def truth_by_track(tracks: Tracks, ids: Ids, truth: View) -> View:
@@ -67,7 +67,7 @@ def truth_by_track(tracks: Tracks, ids: Ids, truth: View) -> View:
     unseen = (tracks.recency[:, 0] == 0) & ~pairs.any(1) & ~truth.visible
     pairs = (pairs | jnp.diag(unseen)).T
     entities, visible, present, wait, found = (
-        _picked(pairs, part)
+        picked(pairs, part)
         for part in (truth.entities, truth.visible, truth.present, *truth.next_sighting)
     )
     sighting = NextSighting(wait, found > 0)
@@ -110,6 +110,6 @@ def _ranks(among: Bool[Array, " row"], *keys: Array) -> Int[Array, " row"]:
     return jnp.where(among, (ahead & among).sum(1), -1)
 
 
-def _picked(pairs: Pairing, values: Array) -> Array:
+def picked(pairs: Pairing, values: Array) -> Array:
     """Zeros where there is no partner. A GPU's usual product would round the values."""
     return jnp.matmul(pairs.astype(float), values.astype(float), precision="highest")

@@ -26,11 +26,14 @@ class FlatActor(Network):
     gru: GRU
     scores: Linear
 
-    def __init__(self, layout: Layout, settings: RecurrentSettings, rng: Rng) -> None:
+    def __init__(
+        self, layout: Layout, settings: RecurrentSettings, rng: Rng, heard: int = 0
+    ) -> None:
+        """`heard` is how many numbers messages add to what it recalls."""
         hidden, memory = settings.hidden, settings.memory
         self.first = Linear(len(layout.features), hidden, rng=rng, gain=settings.hidden_gain)
         self.gru = GRU(hidden, memory, rng=rng)
-        self.second = Linear(hidden + memory, hidden, rng=rng, gain=settings.hidden_gain)
+        self.second = Linear(hidden + memory + heard, hidden, rng=rng, gain=settings.hidden_gain)
         self.scores = Linear(hidden, layout.own_scores, rng=rng, gain=ACTION_GAIN)
 
     def blank_memory(self, rows: int) -> Memory:

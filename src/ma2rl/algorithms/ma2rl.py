@@ -151,12 +151,14 @@ class MA2RL(BeliefNetwork):
         tracker_loss: TrackerLoss = "inference",
         fills: bool = True,
         skilled: bool = True,
+        heard: int = 0,
     ) -> None:
+        """`heard` is how many numbers messages add to what it recalls."""
         features, width, memory = len(layout.features), settings.width, settings.memory
         # With offsets and no position, only its last action tells an agent how it has moved.
         reckons = layout.geometry and not has_position(layout) and not layout.action_space
         self.tracker_loss, self.actions = tracker_loss, layout.own_scores if reckons else 0
-        past = memory + self.actions
+        past = memory + self.actions + heard
         self.embed = RowEmbedding(features, width, rng=rng)
         self.tracker = Tracker(layout, self.actions, width, rng) if tracker_loss else None
         self.embed_cues = Linear(features + 4, width, rng=rng, gain=0.5) if fills else None

@@ -9,7 +9,8 @@ from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.critics import EntityCritic, FlatPercept, shared_critic
 from ma2rl.algorithms.flat import FlatActor, activated
 from ma2rl.algorithms.ma2rl import MA2RL, TrackerLoss
-from ma2rl.algorithms.settings import BeliefSettings, LayerSettings, uses_tracks
+from ma2rl.algorithms.settings import LayerSettings, MessageSettings, uses_tracks
+from ma2rl.algorithms.talking import heard_width, with_messages
 from ma2rl.core.errors import InputError
 from ma2rl.core.network import ActorCritic, Network, Output
 from ma2rl.core.spaces import code_length
@@ -72,22 +73,26 @@ class Ensemble(Network):
         )
 
 
-def _actor(layout: Layout, settings: BeliefSettings, rng: Rng) -> Network:
+def _actor(layout: Layout, settings: MessageSettings, rng: Rng) -> Network:
     if not uses_tracks(vars(settings)):
         raise InputError("qmix and masac have only our compact layers, with tracks.")
+    heard = heard_width(settings)
     if layout.flat:
-        return FlatActor(layout, settings, rng)
+        return with_messages(FlatActor(layout, settings, rng, heard), layout, settings, rng)
     # A skill that is drawn at random would be a part of the action that no critic reads.
     loss: TrackerLoss = "inference" if settings.beliefs else None
-    return MA2RL(layout, settings, rng, tracker_loss=loss, fills=settings.beliefs, skilled=False)
+    actor = MA2RL(
+        layout, settings, rng, tracker_loss=loss, fills=settings.beliefs, skilled=False, heard=heard
+    )
+    return with_messages(actor, layout, settings, rng)
 
 
-def _qmix(layout: Layout, size: Size, settings: BeliefSettings, rng: Rng) -> ActorCritic:
+def _qmix(layout: Layout, size: Size, settings: MessageSettings, rng: Rng) -> ActorCritic:
     critic = shared_critic(layout, settings, rng, outputs=MIXING_WEIGHTS)
     return ActorCritic(_actor(layout, settings, rng), critic)
 
 
-def _masac(layout: Layout, size: Size, settings: BeliefSettings, rng: Rng) -> ActorCritic:
+def _masac(layout: Layout, size: Size, settings: MessageSettings, rng: Rng) -> ActorCritic:
     critics = tuple(ActionCritic(layout, settings, rng) for _ in range(CRITICS))
     return ActorCritic(_actor(layout, settings, rng), Ensemble(critics))
 
@@ -97,8 +102,8 @@ QMIX = SHARED | {"epochs": 16, "learning_rate": 1.5e-3, "gae_lambda": 0.85}
 MASAC = SHARED | {"epochs": 48, "learning_rate": 2e-3, "gae_lambda": 0.5, "hidden": 128, "chunk": 4}
 
 ALGORITHMS = (
-    Algorithm("qmix", _qmix, {"default": QMIX}, settings=BeliefSettings, objective=QMix),
+    Algorithm("qmix", _qmix, {"default": QMIX}, settings=MessageSettings, objective=QMix),
     Algorithm(
-        "masac", _masac, {"default": MASAC}, settings=BeliefSettings, objective=SoftActorCritic
+        "masac", _masac, {"default": MASAC}, settings=MessageSettings, objective=SoftActorCritic
     ),
 )

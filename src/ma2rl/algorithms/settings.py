@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from ma2rl.core.fields import setting
 
@@ -81,7 +81,21 @@ class BeliefSettings(ReconstructionSettings):
 
 
 @dataclass(frozen=True)
-class MA2RLSettings(BeliefSettings):
+class MessageSettings(BeliefSettings):
+    """For ma2rl, qmix and masac."""
+
+    messages: bool = setting(False, "Let agents send each other a message at every step.")
+    message_range: float = setting(
+        0.0, "How far a message reaches, in the units of the task's positions; 0 for any distance."
+    )
+    message_loss: float = setting(0.0, "The chance that an agent misses a message.", high=1)
+    message_tracks: bool = setting(
+        True, "With a geometry: send tracks, and not only a learned message."
+    )
+
+
+@dataclass(frozen=True)
+class MA2RLSettings(MessageSettings):
     """For ma2rl."""
 
     inference_weight: float = setting(
@@ -121,6 +135,10 @@ def guesses_rows(values: Mapping[str, Any]) -> bool:
     return bool(values.get("beliefs")) and values["layers"] == "compact"
 
 
+def talks(settings: object) -> TypeGuard[MessageSettings]:
+    return isinstance(settings, MessageSettings) and settings.messages
+
+
 def has_hidden_layer(values: Mapping[str, Any]) -> bool:
     """Whether its actor ends in the layer that `hidden_norm` is about."""
     algo = values["algo"]
@@ -128,7 +146,12 @@ def has_hidden_layer(values: Mapping[str, Any]) -> bool:
 
 
 # All that MA2RL reads on a flat view.
-READ_WHEN_FLAT = ("hidden", "hidden_gain", "memory")
+READ_WHEN_FLAT = ("hidden", "hidden_gain", "memory", "messages", "message_range", "message_loss")
+
+# A policy stores these, but no weight depends on them. So a fine-tune may change them.
+FREE_OF_WEIGHTS = ("neighbours", "message_range", "message_loss")
+
+UNREAD_WHEN_SILENT = ("message_range", "message_loss", "message_tracks")
 
 # Only the paper's autoencoders read these.
 UNREAD_WITH_TRACKS = (
@@ -147,6 +170,7 @@ GROUPS = {
     "ma2rl_memory": TrackSettings,
     "ma2rl_reconstruction": ReconstructionSettings,
     "ma2rl_belief": BeliefSettings,
+    "messages": MessageSettings,
     "ma2rl_inference": MA2RLSettings,
     "updet": UPDeTSettings,
     "maskma": MaskMASettings,

@@ -14,6 +14,7 @@ from ma2rl.algorithms.settings import (
     VAESettings,
     uses_tracks,
 )
+from ma2rl.algorithms.talking import heard_width, with_messages
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.types import Layout, Size
 from ma2rl.nn import Rng
@@ -38,15 +39,19 @@ def _variant(
     def build(layout: Layout, size: Size, settings: TrackSettings, rng: Rng) -> ActorCritic:
         critic = shared_critic(layout, settings, rng)
         actor: Network
+        heard = heard_width(settings)
         if layout.flat:
-            actor = FlatActor(layout, settings, rng)
+            actor = FlatActor(layout, settings, rng, heard)
         elif not uses_tracks(vars(settings)):
             actor = PaperMA2RL(layout, settings, rng, filling=filling, autoencoding=autoencoding)
         elif isinstance(settings, BeliefSettings) and not settings.beliefs:
-            actor = MA2RL(layout, settings, rng, tracker_loss=None, fills=False)
+            actor = MA2RL(layout, settings, rng, tracker_loss=None, fills=False, heard=heard)
         else:
-            actor = MA2RL(layout, settings, rng, tracker_loss=tracker_loss, fills=filling != "none")
-        return ActorCritic(actor, critic)
+            fills = filling != "none"
+            actor = MA2RL(
+                layout, settings, rng, tracker_loss=tracker_loss, fills=fills, heard=heard
+            )
+        return ActorCritic(with_messages(actor, layout, settings, rng), critic)
 
     if not autoencoding:
         return Algorithm(name, build, settings=own_settings)

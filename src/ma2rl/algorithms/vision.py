@@ -1,12 +1,13 @@
 """Any network, on a task with images. Their encodings become further columns of row 0."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.algorithms.tables import is_own
+from ma2rl.core.messages import Message, Speaker
 from ma2rl.core.network import Belief, BeliefNetwork, Losses, Memory, Network, Output
 from ma2rl.core.types import Layout, View
 from ma2rl.nn import Rng
@@ -36,6 +37,12 @@ class WithVision(BeliefNetwork):
 
     def blank_noise(self, rows: int) -> Any:
         return self.network.blank_noise(rows)
+
+    def message(self, memory: Memory) -> Message:
+        return cast(Speaker, self.network).message(memory)
+
+    def hear(self, memory: Memory, inbox: Message, agent: Int[Array, ""] | None) -> Memory:
+        return cast(Speaker, self.network).hear(memory, inbox, agent)
 
     def perceive(self, view: View, noise: Any) -> tuple[Encoding, Any]:
         encoding = self._encoding(view)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from ma2rl.cli.channels import ChannelFlags
 from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
@@ -29,6 +30,7 @@ class Eval:
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TASK...")]
     """Tasks of the policy's family."""
     mode: ModeFlags
+    channel: ChannelFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
     episodes: Annotated[str | None, tyro.conf.arg(metavar="N")] = None
@@ -56,12 +58,12 @@ class Eval:
         runtime.prepare()
         how: Any = {"episodes": episodes, "seed": seed, "sample": sample, "run": run}
         self.plug_in.find()
-        inferences = []
+        policy, inferences = self.channel.applied(self.policy), []
         if self.inference:  # First, so that a task without positions is refused at once.
             from ma2rl.training.inference import measure_inference  # SciPy loads slowly.
 
-            inferences = measure_inference(self.policy, self.tasks, **how)
-        scores = score(self.policy, self.tasks, reward=self.reward, **how)
+            inferences = measure_inference(policy, self.tasks, **how)
+        scores = score(policy, self.tasks, reward=self.reward, **how)
         if self.json:
             results = [asdict(each) for each in scores]
             for result, inference in zip(results, inferences, strict=False):
@@ -70,7 +72,8 @@ class Eval:
             return
         for mode in dict.fromkeys(each.mode for each in scores):  # Families may differ in it.
             rows = (_row(each) for each in scores if each.mode == mode)
-            print_table(("task", "episodes", f"{mode} return", "± 95%", "wins"), rows, numeric=True)
+            measure = f"{mode} return" + ", with messages" * scores[0].messages
+            print_table(("task", "episodes", measure, "± 95%", "wins"), rows, numeric=True)
         if reported := [(s.task, n, format_score(x)) for s in scores for n, x in s.info.items()]:
             print()
             print_table(("task", "reported at the end", "mean"), reported, numeric=True)

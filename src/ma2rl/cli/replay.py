@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
+from ma2rl.cli.channels import ChannelFlags
 from ma2rl.cli.modes import ModeFlags
 from ma2rl.cli.plug_ins import PlugInFlags
 from ma2rl.cli.simulators import SimulatorFlags
@@ -27,6 +28,7 @@ class Replay:
     out: Annotated[Path, tyro.conf.arg(metavar="FILE.html|FILE.gif")]
     """A page that needs no network, or a GIF."""
     mode: ModeFlags
+    channel: ChannelFlags
     simulators: SimulatorFlags
     plug_in: PlugInFlags
     seed: Annotated[str, tyro.conf.arg(metavar="N")] = "0"
@@ -51,7 +53,8 @@ class Replay:
 
         runtime.prepare()
         self.plug_in.find()
-        shown = record(self.policy, self.task, seed=seed, sample=sample, agent=agent, run=run)
+        how: Any = {"seed": seed, "sample": sample, "agent": agent, "run": run}
+        shown = record(self.policy, self.task, policy=self.channel.applied(self.policy), **how)
         as_gif = out.suffix.lower() == ".gif"
         if isinstance(shown, Film):
             content, steps = (film_as_gif if as_gif else film_as_page)(shown), max(shown.frames)

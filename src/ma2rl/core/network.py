@@ -52,6 +52,8 @@ class Output(eqx.Module):
     """For display: the chance that each row's entity is still there."""
     belief: Float[Array, "row column"] | None = None
     """For MA2RL's own actor: the `View.belief` that it acted on."""
+    told: Bool[Array, " row"] | None = None
+    """For display: whether each inferred row comes from a teammate's sighting."""
 
 
 class Network(eqx.Module):

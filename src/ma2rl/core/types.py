@@ -181,6 +181,9 @@ class Observation(eqx.Module):
     """Which entity each row holds, if rows change their order. -1 does not say."""
     beyond: Float[Array, "*batch agent 2 total"] | None = None
     """Set by ma2rl: `View.beyond` for the actor, and then for the critic."""
+    places: Float[Array, "*batch agent 2"] | None = None
+    """Set by built-in tasks whose agents are not told their positions. It decides who hears whose
+    messages, and no network reads it."""
 
     @classmethod
     def of_team(
@@ -264,6 +267,7 @@ class Observation(eqx.Module):
             images={n: grown(x, *x.shape[self.alive.ndim :]) for n, x in self.images.items()},
             ids=None if self.ids is None else grown(self.ids, size.rows),
             beyond=None if self.beyond is None else grown(self.beyond, *self.beyond.shape[-2:]),
+            places=None if self.places is None else grown(self.places, 2),
         )
 
     def _beyond(self, reader: int) -> Float[Array, "*batch agent total"] | None:
@@ -321,6 +325,17 @@ class Outcome(eqx.Module):
         return total / members.sum(-1).clip(1) if mode == "mean" else total
 
 
+class Links(NamedTuple):
+    """Who hears whom before one step."""
+
+    senders: Int[Array, "*batch agent slot"]
+    """The nearest first."""
+    heard: Bool[Array, "*batch agent slot"]
+    """False where there is no such sender in range, or its message is lost."""
+    agents: Int[Array, "*batch agent"] | None = None
+    """Each one's place in the team, which tells who is in which row. None if rows have ids."""
+
+
 class Decision(eqx.Module):
     """What a team did, with all that is needed to recompute its probability."""
 
@@ -334,6 +349,7 @@ class Decision(eqx.Module):
     """What was added to the logits, to explore."""
     surprise: Float[Array, "*batch agent"] | None = None
     """With a perturbation: minus the action's log-probability without it."""
+    links: Links | None = None
 
 
 class Rollout(eqx.Module):

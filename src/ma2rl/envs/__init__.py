@@ -26,6 +26,7 @@ from ma2rl.envs.names import (
 )
 from ma2rl.envs.opening import open_factory
 from ma2rl.envs.ranges import ranged_options
+from ma2rl.envs.shared_sight import SharedSight
 from ma2rl.envs.shuffled import Shuffled
 from ma2rl.envs.unrevealed import Unrevealed
 
@@ -47,6 +48,8 @@ __all__ = [
 AnyEnv = Env[Any] | HostEnv
 TaskSource = str | factories.Factory
 DEFAULTS = RunSettings()
+# Their tables list every entity, in one order.
+SHARING_FAMILIES = ("spread", "smax", "lbf")
 # A name gives the same object each time, so that the programs compiled for it serve again.
 _compiled_tasks: dict[str, AnyEnv] = {}
 
@@ -80,12 +83,16 @@ def _built_in(family: Family, task: Task, text: str, sides: Sides) -> AnyEnv:
     options = dict(task.options)
     reveal = check_switch("reveal", options.pop("reveal", True))
     shuffle = check_switch("shuffle", options.pop("shuffle", False))
+    shared = check_switch("shared_sight", options.pop("shared_sight", False))
     ids = check_switch("ids", options.pop("ids", True)) if shuffle else True
     factories.check_options(family.name, family.make, options, skip=1)
     if sides.opponent and "enemy" in options:
         raise InputError(f"{text} and --opponent both name the enemy. Leave out one.")
     env: AnyEnv = sides.arranged(text, family.make(task.name, **options))
+    if shared and family.name not in SHARING_FAMILIES:
+        raise InputError(f"Only {', '.join(SHARING_FAMILIES)} tasks have the option shared_sight.")
     if not isinstance(env, HostEnv):
+        env = SharedSight(env) if shared else env
         env = Shuffled(env, ids=ids) if shuffle else env
         return env if reveal else Unrevealed(env)
     if shuffle or not reveal:

@@ -40,6 +40,8 @@ class Trial:
     """Whether two agents saw exactly the same at their first step."""
     reorders: bool = False
     """Whether rows without ids changed their order."""
+    disagree: bool = False
+    """Whether agents number the entities differently, and so cannot share tracks."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Env(abc.ABC, Generic[State]):
     """Whether episodes are long and a reset is dear. A CPU then resets them one at a time."""
     finds_neighbours: bool = False
     """Whether `observe_near` builds no whole table."""
+    gives_places: bool = False
+    """Whether observations have `places`."""
     other_side: Size | None = None
     """Of a built-in task's enemy, if a player of the same layout may take its place."""
 

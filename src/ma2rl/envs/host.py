@@ -121,6 +121,8 @@ class HostEnv:
     start_rendering: Callable[[], Simulator] | None = None
     """For a copy that draws itself."""
     batching: Batching | None = None
+    gives_places: bool = False
+    """Whether observations have `places`."""
     exclusive: bool = False
     """Whether a process can hold only one copy."""
     script: Bot | None = None

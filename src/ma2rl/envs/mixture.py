@@ -66,7 +66,8 @@ def _joined_trials(envs: Sequence[Env[Any] | HostEnv]) -> Trial:
         for member, trial in enumerate(trials)
         for episode, own in trial.checksums.items()
     }
-    return Trial(checksums, any(trial.start_alike for trial in trials))
+    disagree = any(trial.disagree for trial in trials)
+    return Trial(checksums, any(trial.start_alike for trial in trials), disagree=disagree)
 
 
 def _check_alike(envs: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ma2rl.envs.host import HostEnv
 Record = TypeVar("Record", Observation, Outcome)
 
 
-def observation_dtype(layout: Layout, size: Size) -> np.dtype:
+def observation_dtype(layout: Layout, size: Size, *, places: bool = False) -> np.dtype:
     """The shape and type of each field of an `Observation`."""
     agents, rows, targets = size
     fields: list[Any] = [
@@ -26,6 +26,8 @@ def observation_dtype(layout: Layout, size: Size) -> np.dtype:
     ]
     if layout.row_order == "ids":
         fields.append(("ids", "i4", (agents, rows)))
+    if places:
+        fields.append(("places", "f4", (agents, 2)))
     if layout.state_size:
         fields.append(("state", "f4", (layout.state_size,)))
     if images := [(x.name, x.dtype, (agents, *x.kept_shape)) for x in layout.images]:
@@ -46,7 +48,8 @@ def blank_codes(layout: Layout, agents: int) -> np.ndarray:
 
 def step_dtype(env: HostEnv) -> np.dtype:
     """One copy's answer. `scripted` is what the task's script, if it has one, would do next."""
-    seen, codes = observation_dtype(env.layout, env.size), blank_codes(env.layout, env.size.agents)
+    seen = observation_dtype(env.layout, env.size, places=env.gives_places)
+    codes = blank_codes(env.layout, env.size.agents)
     outcome = outcome_dtype(env.size, by_agent=env.rewards_by_agent)
     fields = [("outcome", outcome), ("successor", seen), ("next", seen)]
     return np.dtype([*fields, ("scripted", codes.dtype, codes.shape)], align=True)
@@ -56,7 +59,7 @@ def unpacked(kind: type[Record], records: np.ndarray) -> Record:
     """Its arrays are views of the records."""
     absent: dict[str, Any] = {"info": {}, "shaping": None, "credit": None}
     if kind is Observation:
-        absent = {"state": None, "images": {}, "ids": None, "beyond": None}
+        absent = {"state": None, "images": {}, "ids": None, "beyond": None, "places": None}
     return assembled(kind, **absent | _fields(records))
 
 

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from ma2rl.core.players import Player
 from ma2rl.core.types import Observation
-from ma2rl.envs.base import Env, State
+from ma2rl.envs.base import Env, State, own_row_first
 from ma2rl.envs.wrapping import Wrapped
 
 
@@ -20,9 +20,10 @@ class Shuffled(Wrapped[State]):
     def changed(self, key: PRNGKeyArray, observation: Observation) -> Observation:
         draws = jax.random.uniform(jax.random.fold_in(key, 1), observation.visible.shape)
         order = jnp.argsort(draws.at[:, 0].set(-1))
+        given = own_row_first(*order.shape) if observation.ids is None else observation.ids
         entities, visible, present, ids = jax.tree.map(
             lambda rows: jax.vmap(lambda own, picks: own[picks])(rows, order),
-            (observation.entities, observation.visible, observation.present, observation.ids),
+            (observation.entities, observation.visible, observation.present, jnp.asarray(given)),
         )
         return replace(
             observation,
@@ -30,7 +31,7 @@ class Shuffled(Wrapped[State]):
             visible=visible,
             present=present,
             target_rows=jnp.take_along_axis(jnp.argsort(order), observation.target_rows, axis=1),
-            ids=None if self.layout.row_order == "any" else order if ids is None else ids,
+            ids=None if self.layout.row_order == "any" else ids,
         )
 
     def against(self, opponent: Player) -> Env[State]:

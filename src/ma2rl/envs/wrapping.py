@@ -15,7 +15,7 @@ class Wrapped(Env[State]):
         self.has_wins, self.resets_rarely = task.has_wins, task.resets_rarely
         self.rewards_by_agent, self.adaptation = task.rewards_by_agent, task.adaptation
         self.other_side, self.gives_credit = task.other_side, task.gives_credit
-        self.finds_neighbours = task.finds_neighbours
+        self.finds_neighbours, self.gives_places = task.finds_neighbours, task.gives_places
 
     @abc.abstractmethod
     def changed(self, key: PRNGKeyArray, observation: Observation) -> Observation: ...

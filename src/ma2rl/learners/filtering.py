@@ -1,7 +1,7 @@
 """Training an actor's filter, apart from its policy.
 
 Every row of every step is a target, so a little data goes far: one epoch, on one living agent of
-each chunk.
+each chunk, or on as many rows of a team that talks.
 """
 
 from collections.abc import Sequence
@@ -39,15 +39,17 @@ def fit_filter(
     def loss(parts: Parts, batch: Batch, key: PRNGKeyArray) -> Loss:
         return filter_loss(config, actor.with_filter(parts["filter"]), batch)
 
-    schedule = minibatches(config, batches, key, epochs=1, one_agent=True)
+    schedule = minibatches(config, batches, key, epochs=1, thinned=True)
     parts, rates = {"filter": actor.filter_weights}, {"filter": RATE_FACTOR * rate}
     parts, optimisers, metrics = minimise(config, loss, parts, optimisers, rates, batches, schedule)
     return actor.with_filter(parts["filter"]), optimisers, metrics
 
 
 def filter_loss(config: UpdateConfig, actor: BeliefNetwork, batch: Batch) -> Loss:
-    start, actions = take(batch.decision.memory, 0), batch.decision.action
-    belief = unroll_filter(actor, batch.inputs.masked, start, batch.forget, actions)
+    made, views = batch.decision, batch.inputs.masked
+    belief = unroll_filter(
+        actor, views, take(made.memory, 0), batch.forget, made.action, made.links
+    )
     truth = replace(batch.inputs.unmasked, next_sighting=batch.next_sighting)
     terms = jax.tree.map(batch.mean_over_agents, over(3, actor.filter_losses)(belief.prior, truth))
     return config.weighted_sum(terms), {f"{name}_loss": term for name, term in terms.items()}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ma2rl.core.messages import slot_count
 from ma2rl.core.network import Network
 from ma2rl.core.trees import pad_to
 from ma2rl.core.types import Decision, Rollout, Size
@@ -122,6 +123,7 @@ def pad(rollout: Rollout, size: Size, actor: Network) -> Rollout:
             None if made.belief is None else jnp.zeros((size.rows, made.belief.shape[-1])),
             None if made.perturbation is None else jnp.zeros(scores),
             None if made.surprise is None else jnp.zeros(()),
+            jax.tree.map(lambda x: jnp.zeros([slot_count(size.agents)] * (x.ndim - 3)), made.links),
         )
 
     return Rollout(

@@ -17,9 +17,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ma2rl.backend.placement import own_key
+from ma2rl.core.messages import exchanged
 from ma2rl.core.network import ActorCritic, Memory
 from ma2rl.core.spaces import code_length
 from ma2rl.core.trees import over, take
+from ma2rl.core.types import Links
 from ma2rl.learners.advantages import (
     ValueNormaliser,
     evaluate,
@@ -135,8 +137,9 @@ class OffPolicy(ReplaySettings, Learner):
         actor, batch = networks.actor, experience.batch
 
         def step(
-            inputs: Inputs, memory: Memory, action: Array, gumbel: Array
+            inputs: Inputs, memory: Memory, action: Array, gumbel: Array, links: Links | None
         ) -> tuple[Any, Memory]:
+            memory = exchanged(actor, memory, links)
             output, memory = step_without_noise(actor, inputs.masked, memory)
             value = self.value(config, networks, inputs, output.scores, gumbel)
             return (value, output.belief), over(3, actor.after_action)(memory, action)
@@ -144,7 +147,7 @@ class OffPolicy(ReplaySettings, Learner):
         made, draws = batch.decision, 2 * code_length(config.space) if config.space else 0
         gumbel = jax.random.gumbel(own_key(key), (*batch.weight.shape, draws))
         memories, (values, beliefs), (following, _) = evaluate(
-            step, take(made.memory, 0), experience, made.action, gumbel
+            step, take(made.memory, 0), experience, made.action, gumbel, made.links
         )
         normaliser, returns, advantages = lambda_returns(
             config, normaliser, experience, values, following

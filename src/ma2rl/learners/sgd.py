@@ -1,5 +1,6 @@
 """Minibatch gradient descent on a rollout, with Adam, for a few epochs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -107,24 +108,26 @@ def minibatches(
     key: PRNGKeyArray,
     epochs: int,
     *,
-    one_agent: bool = False,
+    thinned: bool = False,
 ) -> Minibatch:
     """Under the axes `gradient_step slice`. Every chunk appears once in each epoch.
 
-    A chunk holds its whole team, or `one_agent`.
+    If `thinned`, a chunk holds one agent. A team that talks stays whole, in as many fewer chunks.
     """
     settings, gradient_steps = config.settings, epochs * config.settings.minibatches
     chunks = batches[0].done.shape[1] * settings.chunks_per_env
-    counts = [1 if one_agent else each.size.agents for each in config.groups]
+    talks, each_step = batches[0].decision.links is not None, chunks // settings.minibatches
+    counts = [1 if thinned and not talks else each.size.agents for each in config.groups]
+    each_step = math.ceil(each_step / max(counts)) if thinned else each_step
     rows_per_chunk = settings.chunk * sum(
         len(group.tasks) * count * (group.size.rows + image_rows(x.inputs.observation.images, 4))
         for group, count, x in zip(config.groups, counts, batches, strict=True)
     )
-    slices = slice_count(chunks // settings.minibatches, rows_per_chunk)
+    slices = slice_count(each_step, rows_per_chunk)
     # The first keys are the same whatever the count, so slices change no minibatch.
     keys = jax.random.split(own_key(key), len(batches) + 1 + gradient_steps * slices)
     order = jnp.argsort(jax.random.bits(keys[len(batches)], (epochs, chunks)))
-    order = order.reshape(gradient_steps, slices, -1)
+    order = order.reshape(gradient_steps, -1)[:, :each_step].reshape(gradient_steps, slices, -1)
 
     def sample(group: int, alive: Array) -> Array | None:
         if counts[group] == alive.shape[-1]:

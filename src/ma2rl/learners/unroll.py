@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float
 
+from ma2rl.core.messages import exchanged
 from ma2rl.core.network import Belief, BeliefNetwork, Memory, Network, Output
 from ma2rl.core.trees import over, zero_where
-from ma2rl.core.types import View
+from ma2rl.core.types import Links, View
 from ma2rl.learners.base import Batch
 
 Scores = Float[Array, "time chunk agent score"]
@@ -57,6 +58,7 @@ def unroll(
     actions: Array | None = None,
     *,
     pooled: bool = False,
+    links: Links | None = None,
 ) -> tuple[Scores, Any]:
     """A network's scores along chunks, and what it recalled. Memory clears after `forget`."""
     percepts = over(3, network.perceive)(views, noise)
@@ -64,14 +66,15 @@ def unroll(
         percepts = over(2, network.pool)(percepts, views.visible[..., 0])
 
     def step(memory: Memory, inputs: tuple) -> tuple[Memory, Any]:
-        percept, noise, forget, action = inputs
+        percept, noise, forget, action, links = inputs
+        memory = exchanged(network, memory, links)
         remember = over(2, lambda _, *rest: network.remember(*rest))  # The rest may all be None.
         recalled, memory = remember(forget, percept, memory, noise)
         if action is not None:
             memory = over(2, network.after_action)(memory, action)
         return zero_where(forget, memory), recalled
 
-    _, recalled = jax.lax.scan(step, memory, (percepts, noise, forget, actions))
+    _, recalled = jax.lax.scan(step, memory, (percepts, noise, forget, actions, links))
     decide = over(3, lambda *inputs: network.decide(*inputs).scores)
     return decide(views, percepts, recalled, noise), recalled
 
@@ -80,7 +83,9 @@ def unroll_actor(actor: Network, batch: Batch, memory: Memory) -> tuple[Scores, 
     """With the noise and the beliefs that it acted on, so that PPO's first ratio is 1."""
     decision = batch.decision
     views = replace(batch.inputs.masked, belief=decision.belief)
-    return unroll(actor, views, decision.noise, memory, batch.forget, decision.action)
+    return unroll(
+        actor, views, decision.noise, memory, batch.forget, decision.action, links=decision.links
+    )
 
 
 def unroll_critic(critic: Network, batch: Batch, memory: Memory) -> tuple[Array, Any]:
@@ -92,13 +97,18 @@ def unroll_critic(critic: Network, batch: Batch, memory: Memory) -> tuple[Array,
 
 
 def unroll_filter(
-    actor: BeliefNetwork, views: View, memory: Memory, forget: Forget, actions: Array
+    actor: BeliefNetwork,
+    views: View,
+    memory: Memory,
+    forget: Forget,
+    actions: Array,
+    links: Links | None = None,
 ) -> Belief:
     """The beliefs along chunks, made anew."""
 
     def step(memory: Memory, inputs: tuple) -> tuple[Memory, Belief]:
-        view, forget, action = inputs
-        belief, memory = over(2, actor.filter)(view, memory)
+        view, forget, action, links = inputs
+        belief, memory = over(2, actor.filter)(view, exchanged(actor, memory, links))
         return zero_where(forget, over(2, actor.after_action)(memory, action)), belief
 
-    return jax.lax.scan(step, memory, (views, forget, actions))[1]
+    return jax.lax.scan(step, memory, (views, forget, actions, links))[1]

@@ -9,10 +9,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ma2rl.core.agent_ids import with_ids
 from ma2rl.core.columns import as_read
+from ma2rl.core.messages import Channel, exchanged, shares_tracks, slot_count, with_entity_ids
 from ma2rl.core.neighbours import in_reach, size_as_read
 from ma2rl.core.network import Choice, Memory, Network, Output
 from ma2rl.core.players import Move, Player
@@ -20,6 +21,7 @@ from ma2rl.core.trees import zero_where
 from ma2rl.core.types import Decision, Layout, Observation, Size, View
 from ma2rl.nn import Scaling, scaled
 from ma2rl.nn.actions import Distribution, distribution, epsilon_greedy, perturbed
+from ma2rl.play.routing import links_of
 
 
 class Draws(eqx.Module):
@@ -29,6 +31,8 @@ class Draws(eqx.Module):
     action: Float[Array, "agent score"]
     perturbation: Float[Array, "agent score"] | None = None
     """Added to the logits, to explore."""
+    lost: Bool[Array, "agent slot"] | None = None
+    """The messages that the channel drops."""
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -73,12 +77,17 @@ class Actor(Player):
     squashed: bool = eqx.field(static=True, default=False)
     """Whether a tanh keeps real actions within their bounds, in place of a clip."""
     most_rows: int = eqx.field(static=True, default=0)
+    channel: Channel | None = eqx.field(static=True, default=None)
 
     @property
     def neighbours(self) -> int:
         return self.most_rows
 
-    def read(self, observation: Observation) -> Observation:
+    def read(
+        self, observation: Observation, ids: Int[Array, " agent"] | None = None
+    ) -> Observation:
+        if shares_tracks(self.channel):
+            observation = with_entity_ids(observation, self.layout, self.neighbours, ids)
         return in_reach(observation, self.layout, self.neighbours)
 
     def blank_memory(self, size: Size) -> Memory:
@@ -86,14 +95,18 @@ class Actor(Player):
         return _for_each(size.agents, self.network.blank_memory(rows))
 
     def draw(self, key: PRNGKeyArray, size: Size) -> Draws:
-        zeros = self.blank_draws(size)
-        if not self.sample:
-            return zeros
-        normals, gumbels = ((size.agents, count) for count in zeros.counts)
-        normal_key, gumbel_key = jax.random.split(key)
-        return zeros.filled(
-            jax.random.normal(normal_key, normals), jax.random.gumbel(gumbel_key, gumbels)
-        )
+        draws = self.blank_draws(size)
+        if self.sample:
+            normals, gumbels = ((size.agents, count) for count in draws.counts)
+            normal_key, gumbel_key = jax.random.split(key)
+            draws = draws.filled(
+                jax.random.normal(normal_key, normals), jax.random.gumbel(gumbel_key, gumbels)
+            )
+        if not (self.channel and self.channel.loss):
+            return draws
+        shape = size.agents, slot_count(size.agents)
+        lost = jax.random.uniform(jax.random.fold_in(key, 2), shape) < self.channel.loss
+        return dataclasses.replace(draws, lost=lost)
 
     def blank_draws(self, size: Size) -> Draws:
         noise = _for_each(size.agents, self.network.blank_noise(size.rows))
@@ -108,17 +121,23 @@ class Actor(Player):
         ids: Int[Array, " agent"] | None = None,
     ) -> Move:
         """Every agent acts on its masked view, or as `recorded`. One that is not alive forgets."""
-        observation = as_read(self.read(observation), self.layout)
+        observation = as_read(self.read(observation, ids), self.layout)
+        links = None
+        if self.channel:
+            links = links_of(observation, self.layout, self.channel, draws.lost, ids)
+        informed = exchanged(self.network, memory, links)
         if self.reads_ids:
             observation = with_ids(observation, ids)
-        output, next_memory = jax.vmap(self.step)(observation.masked(), memory, draws.noise)
+        output, next_memory = jax.vmap(self.step)(observation.masked(), informed, draws.noise)
         scores = perturbed(output.scores, draws.perturbation)
         policy = self.distribution(scores, observation.action_mask)
         action = policy.sample(draws.action) if recorded is None else recorded
         next_memory = jax.vmap(self.network.after_action)(next_memory, action)
         noise = draws.noise if output.noise is None else output.noise
         odds = policy.log_probability(action)
-        decision = Decision(memory, noise, action, odds, output.belief, draws.perturbation)
+        decision = Decision(
+            memory, noise, action, odds, output.belief, draws.perturbation, links=links
+        )
         if draws.perturbation is not None:
             plain = self.distribution(output.scores, observation.action_mask)
             decision = dataclasses.replace(decision, surprise=-plain.log_probability(action))

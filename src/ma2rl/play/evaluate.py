@@ -33,6 +33,8 @@ class Score:
     """How the policy played."""
     info: dict[str, float] = field(default_factory=dict, hash=False)
     """The mean of each number that the task reports at an episode's end."""
+    messages: bool = False
+    """Whether its agents talked."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ma2rl.core.network import Output
 from ma2rl.core.players import Player
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.trees import stack
-from ma2rl.core.types import Layout, Observation, Outcome, Size
+from ma2rl.core.types import Layout, Links, Observation, Outcome, Size
 from ma2rl.envs import AnyEnv
 from ma2rl.envs.base import Board
 from ma2rl.play.acting import Actor
@@ -44,6 +44,7 @@ class Trace:
     """The agent that each target attacked, or -1. None where the task cannot tell."""
     board: Board | None = None
     """As long as `observation`."""
+    links: Links | None = None
 
     @property
     def egocentric(self) -> bool:
@@ -122,7 +123,8 @@ def _joined(env: AnyEnv, steps: list[Step]) -> Trace:
     )
     actions, output, outcome, enemy_targets = stacked
     board = stack([*(step.boards[0] for step in steps), steps[-1].boards[1]])
-    return Trace(env.layout, observation, actions, output, outcome, enemy_targets, board)
+    links = stack(step.kept.decision.links for step in steps)
+    return Trace(env.layout, observation, actions, output, outcome, enemy_targets, board, links)
 
 
 def _check_room(size: Size, frames: int) -> None:

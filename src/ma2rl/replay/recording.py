@@ -23,12 +23,12 @@ from ma2rl.replay.crowd import Marks, everything_listed, followed_agents
 from ma2rl.replay.deaths import Death, agent_deaths, target_deaths
 from ma2rl.replay.film import Film, film
 from ma2rl.replay.floor import Floor, find_floor
-from ma2rl.replay.identities import find_agents
+from ma2rl.replay.identities import NOBODY, find_agents
 from ma2rl.replay.kinds import Kind, find_kinds
 from ma2rl.store import Policy
 from ma2rl.training.inference import partners
 from ma2rl.training.limits import explaining_lack_of_memory
-from ma2rl.training.scoring import loaded, make_matches
+from ma2rl.training.scoring import PolicySource, loaded, make_matches
 
 MARGIN = 0.07
 # Of a mark on a grid, in cells.
@@ -102,6 +102,10 @@ class Recording:
     """How far from its entity the policy expects a guess to be."""
     existence: Float[np.ndarray, "step agent row"] | None = None
     """The policy's chance that an entity is still there."""
+    senders: Int[np.ndarray, "step agent slot"] | None = None
+    """The agents whose messages it hears, or -1."""
+    told: Bool[np.ndarray, "step agent row"] | None = None
+    """Whether a guess comes from a teammate's sighting."""
 
 
 @explaining_lack_of_memory()
@@ -113,9 +117,13 @@ def record(
     sample: bool | None = None,
     agent: int = 0,
     run: RunSettings = DEFAULTS,
+    policy: PolicySource | None = None,
 ) -> Recording | Film:
-    """The first episode that `eval` plays with this seed. Without a geometry, the task draws it."""
-    policy = loaded(source)
+    """The first episode that `eval` plays with this seed. Without a geometry, the task draws it.
+
+    A `policy` plays in the name of the `source`.
+    """
+    policy = loaded(policy or source)
     (match,) = make_matches(policy, [task], sample=sample, run=run)
     env, player, reward = match
     if env.layout.geometry is None:
@@ -219,6 +227,10 @@ def _workings(trace: Trace, player: Player) -> dict[str, np.ndarray]:
         workings["skills"] = np.argmax(output.skill, axis=-1)
     if output.attention is not None:
         workings["attention"] = output.attention
+    if trace.links is not None:
+        workings["senders"] = np.where(trace.links.heard, trace.links.senders, NOBODY)
+    if output.told is not None:
+        workings["told"] = output.told
     if output.inferred is not None:
         workings["guesses"] = guesses = trace.places(output.inferred)
         workings["partners"] = partners(trace, guesses)

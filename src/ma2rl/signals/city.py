@@ -147,6 +147,8 @@ class City:
                 "controllers would meet different traffic. Leave out the file that has it."
             )
         self._stops = stops = stop_lanes(junctions)
+        ends = ([libsumo().lane.getShape(lane)[-1][:2] for lane in x.lanes] for x in junctions)
+        self.places: Float[np.ndarray, "signal 2"] = np.array([np.mean(x, axis=0) for x in ends])
         self._lanes = {lane: at for at, lane in enumerate(self.streets.lengths | stops)}
         within = {x.via: at for at, each in enumerate(junctions) for x in each.movements if x.via}
         self._owners = self.streets.nearest_signals(stops | within)

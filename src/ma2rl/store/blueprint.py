@@ -14,12 +14,14 @@ from ma2rl.algorithms import BUILT_IN, REPLAYS_FOR
 from ma2rl.algorithms.base import Algorithm
 from ma2rl.algorithms.settings import TrackSettings, guesses_rows, uses_tracks
 from ma2rl.algorithms.stock import as_weights
+from ma2rl.algorithms.talking import channel_of
 from ma2rl.algorithms.vision import WithVision, layout_with_encodings
 from ma2rl.backend.keys import Stream
 from ma2rl.core.agent_ids import layout_with_ids
 from ma2rl.core.columns import flagged_agents, reads_same, with_images_as_columns
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
+from ma2rl.core.messages import Channel
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.spaces import action_kind
 from ma2rl.core.types import ROW_ORDERS, Geometry, Layout, Size
@@ -91,6 +93,12 @@ class Blueprint:
         """The most rows that an agent reads, or 0 for all."""
         tracks = isinstance(self.model, TrackSettings) and uses_tracks(vars(self.model))
         return int(self.model.neighbours) if tracks and self.layout.geometry else 0
+
+    @property
+    def channel(self) -> Channel | None:
+        """None if its agents are silent."""
+        layout = layout_with_encodings(self.network_layout)
+        return channel_of(layout, self.model) if self.algo in BUILT_IN else None
 
     @property
     def needs_fixed_rows(self) -> bool:

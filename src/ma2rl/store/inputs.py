@@ -141,6 +141,13 @@ def read_ids(given: ArrayLike | None, agents: int, *, required: bool) -> np.ndar
     return ids.astype(np.int32)
 
 
+def read_places(given: ArrayLike | None, agents: int) -> Any:
+    places = None if given is None else as_numbers("places", given)
+    if places is not None and (places.shape != (agents, 2) or not np.isfinite(places).all()):
+        raise InputError(f"places must be a finite x and y for each of {agents} agents.")
+    return places
+
+
 def as_numbers(name: str, values: ArrayLike, dtype: Any = np.float32) -> np.ndarray:
     try:
         return np.asarray(values, dtype)

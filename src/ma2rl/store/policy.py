@@ -16,6 +16,9 @@ from numpy.typing import ArrayLike
 from ma2rl.algorithms.packing import with_packed_memory
 from ma2rl.backend import runtime
 from ma2rl.backend.keys import as_key
+from ma2rl.core.errors import InputError
+from ma2rl.core.fields import converted
+from ma2rl.core.messages import entity_ids, shares_tracks
 from ma2rl.core.neighbours import size_as_read
 from ma2rl.core.network import ActorCritic
 from ma2rl.core.paths import check_output, user_path, writing_output
@@ -28,7 +31,14 @@ from ma2rl.nn import Scaling
 from ma2rl.nn.layers import parameter
 from ma2rl.play.acting import Actor
 from ma2rl.store.blueprint import Blueprint
-from ma2rl.store.inputs import read_ids, read_images, read_memory, read_team, with_row_ids
+from ma2rl.store.inputs import (
+    read_ids,
+    read_images,
+    read_memory,
+    read_places,
+    read_team,
+    with_row_ids,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +100,7 @@ class Policy:
             self.blueprint.reads_ids,
             self.blueprint.algorithm.objective.squashes,
             self.blueprint.neighbours,
+            self.blueprint.channel,
         )
 
     def deployed_actor(self, *, sample: bool | None = None) -> Actor:
@@ -101,6 +112,19 @@ class Policy:
     def layout(self) -> Layout:
         """What the columns of `entities` and the actions mean."""
         return self.blueprint.layout
+
+    def with_channel(
+        self, *, message_range: float | None = None, message_loss: float | None = None
+    ) -> "Policy":
+        """The same weights, with another range or chance of loss for their messages."""
+        if self.blueprint.channel is None:
+            raise InputError("This policy sends no messages. Train one with --messages true.")
+        given = {"message_range": message_range, "message_loss": message_loss}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        model = dataclasses.replace(
+            self.blueprint.model, **converted(chosen, self.blueprint.algorithm.fields)
+        )
+        return dataclasses.replace(self, blueprint=dataclasses.replace(self.blueprint, model=model))
 
     def act(
         self,
@@ -114,14 +138,16 @@ class Policy:
         ids: ArrayLike | None = None,
         agent_ids: ArrayLike | None = None,
         images: Mapping[str, ArrayLike] | None = None,
+        places: ArrayLike | None = None,
         sample: bool | None = None,
         rng: np.random.Generator | None = None,
     ) -> tuple[Any, Any]:
         """One step of any number of agents: their actions, and the memory for their next step.
 
         An action is an index, or else as the layout's `action_space` has it, under the axis
-        `agent`. Agents act independently, so each can run its own copy. Rows are in the training
-        task's own units, and their number may differ from training, except for `mappo` and `ma2cl`.
+        `agent`. Silent agents act independently, so each can run its own copy. Those that talk hear
+        the others of the same call. Rows are in the training task's own units, and their number may
+        differ from training, except for `mappo` and `ma2cl`.
         Each new combination of shapes compiles once: if they keep changing, pad and give `present`.
 
         Args:
@@ -140,34 +166,36 @@ class Policy:
                 them at every step of an episode, or at none.
             agent_ids: `[agent]`: each one's place in the whole team, from 0. Without it, they are
                 the whole team, in order. A flat policy reads it, as does one whose agents started
-                out alike.
+                out alike, or share tracks.
             images: For each of the layout's images, by name: `[agent, *shape]`.
+            places: `[agent, 2]`: where agents that talk stand, if their rows have no position.
+                It decides only who hears whom.
             sample: Whether to sample, as in training, or to act greedily. Without it, as `samples`
                 says.
-            rng: Sample with this generator.
+            rng: Sample with this generator. It also decides which messages are lost.
         """
         observation = read_team(self.layout, entities, visible, action_mask, target_rows, present)
         if ids is not None:
             self.blueprint.check_follows_ids()
-        observation = self._with_room(with_row_ids(self.layout, observation, ids), memory)
-        agents, rows = observation.visible.shape
-        pixels = read_images(self.layout, images, agents)
-        observation = dataclasses.replace(observation, images=pixels)
+        agents, numbers, channel = len(observation.alive), None, self.blueprint.channel
+        if self.blueprint.reads_ids or channel:
+            lone = memory is None and agents == 1 < self.blueprint.size.agents
+            numbers = read_ids(agent_ids, agents, required=lone and self.blueprint.reads_ids)
+        observation = self._with_room(with_row_ids(self.layout, observation, ids), memory, numbers)
+        rows = observation.visible.shape[1]
+        pixels, stands = read_images(self.layout, images, agents), read_places(places, agents)
+        observation = dataclasses.replace(observation, images=pixels, places=stands)
         size = Size(agents, rows, observation.target_rows.shape[-1])
         # Agents act one by one, so only the rest of the size can bind the weights.
         own_size = size._replace(agents=self.blueprint.size.agents)
         self.blueprint.check_fits("this input", self.layout, own_size)
-        places = None
-        if self.blueprint.reads_ids:
-            lone = memory is None and agents == 1 < self.blueprint.size.agents
-            places = read_ids(agent_ids, agents, required=lone)
         rows = size_as_read(size, self.blueprint.neighbours).rows
         memory = read_memory(memory, agents, *map(self._memory_shapes, (rows, rows + 1)))
         sample = bool(self.samples or rng is not None if sample is None else sample)
         key = np.zeros(2, np.uint32)
-        if sample:
+        if sample or (channel and channel.loss):
             key = np.random.default_rng(rng).integers(2**32, size=2, dtype="uint32")
-        step = _compiled_step()(self._actors[sample], size, observation, memory, key, places)
+        step = _compiled_step()(self._actors[sample], size, observation, memory, key, numbers)
         codes, memory = jax.tree.map(np.array, step)
         return decode(self.layout.action_space, codes), memory
 
@@ -218,7 +246,7 @@ class Policy:
         export(self, path := check_output(path, ".onnx"), sample=sample, family=family, ids=ids)
         return path
 
-    def _with_room(self, seen: Any, memory: Any) -> Any:
+    def _with_room(self, seen: Any, memory: Any, numbers: Any) -> Any:
         """Rows that change their order are padded, so that tracks keep as many as they had."""
         (agents, rows), most = seen.visible.shape, self.blueprint.neighbours
         tracked = memory.shape[1] if getattr(memory, "ndim", 0) == 3 else 0
@@ -226,7 +254,10 @@ class Policy:
             if not rows <= tracked == most:
                 return seen
             # A table that was cut may have shrunk. Its tracks are known by their rows.
-            seen = dataclasses.replace(seen, ids=np.tile(np.arange(rows), (agents, 1)))
+            ids: Any = np.tile(np.arange(rows), (agents, 1))
+            if shares_tracks(self.blueprint.channel):
+                ids = entity_ids(numbers[:, None], rows)
+            seen = dataclasses.replace(seen, ids=ids)
         room = max(rows, tracked, size_as_read(self.blueprint.size, most).rows)
         return seen.padded(Size(agents, room, seen.target_rows.shape[1]), np.pad)
 

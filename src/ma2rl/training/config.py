@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ma2rl.algorithms import find_algorithm
-from ma2rl.algorithms.settings import PAPER_PRESET, LayerSettings
+from ma2rl.algorithms.settings import FREE_OF_WEIGHTS, PAPER_PRESET, LayerSettings
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import converted, fields_of
 from ma2rl.core.paths import PathLike, user_path
@@ -127,9 +127,8 @@ def complete(
 ) -> Settings:
     """Fill in the architecture and the `sides` of any policy to fine-tune, and then the preset."""
     _check_tasks(chosen)
-    inherited = dict(inherited or {})
-    if "neighbours" in inherited.keys() & chosen.keys():  # No weight depends on it.
-        del inherited["neighbours"]
+    changed = chosen.keys() & FREE_OF_WEIGHTS
+    inherited = {name: value for name, value in (inherited or {}).items() if name not in changed}
     values = {**chosen, **inherited}
     algorithm = find_algorithm(values.get("algo", RunSettings.algo))
     chosen = converted(chosen, BUILT_IN_FIELDS | algorithm.fields)

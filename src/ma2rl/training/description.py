@@ -79,6 +79,8 @@ def _facts(policy: Policy) -> Iterator[tuple[str, str]]:
     own = str(layout.action_space or (f"one of {len(names):,}" if numbered else _some(names)))
     yield "actions", own + ", and one for each target row" * layout.targeted
     yield "acts", "by sampling" if policy.samples else "greedily"
+    if blueprint.channel:
+        yield "messages", str(blueprint.channel)
     yield "can play", _reach(policy)
     if policy.trained_as:
         yield "team", policy.trained_as

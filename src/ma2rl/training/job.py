@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import update_config
-from ma2rl.algorithms.settings import TrackSettings
+from ma2rl.algorithms.settings import FREE_OF_WEIGHTS, TrackSettings
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.columns import flagged_agents
@@ -24,6 +24,7 @@ from ma2rl.learners.groups import group_tasks
 from ma2rl.learners.ppo import PPO
 from ma2rl.store import Blueprint, Policy
 from ma2rl.store.blueprint import MAX_FAMILIES
+from ma2rl.training.channels import check_channel
 from ma2rl.training.config import MAX_TASKS
 from ma2rl.training.copies import suited
 from ma2rl.training.limits import check_memory_to_play, check_rollouts_fit
@@ -59,9 +60,9 @@ class FamilyJob:
                 Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
                 reads_ids=_wants_ids(settings, first.layout, sources.values()),
             )
-        if isinstance(blueprint.model, TrackSettings):  # No weight depends on it.
-            model = replace(blueprint.model, neighbours=settings.own["neighbours"])
-            blueprint = replace(blueprint, model=model)
+        if isinstance(blueprint.model, TrackSettings):
+            free = {name: settings.own[name] for name in settings.own.keys() & FREE_OF_WEIGHTS}
+            blueprint = replace(blueprint, model=replace(blueprint.model, **free))
         blueprint = replace(blueprint, matches_rows=True)
         for task, source in sources.items():
             blueprint.check_fits(task, source.layout, source.size)
@@ -215,6 +216,7 @@ class Job:
                     f"{' and '.join(families)}. Different families have different rows and actions."
                 )
             own.blueprint.check_fits(task, source.layout, source.size)
+            check_channel(task, own.blueprint.channel, source)
             if own.blueprint.algo not in BUILT_IN:
                 check_shapes(
                     own.blueprint.algo, own.shapes, own.blueprint.network_layout, source.size
@@ -258,7 +260,7 @@ class Job:
             raise InputError(
                 f"{' and '.join(shapes)} are different families, with different rows and actions. "
                 "Only ma2rl and its ablations can share layers between families, and only with "
-                "compact layers and entity rows."
+                "compact layers, entity rows and no messages."
             )
 
 

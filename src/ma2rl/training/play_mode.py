@@ -111,7 +111,9 @@ class _Either(Player):
         return self.actor.blank_memory(size)
 
     def draw(self, key: PRNGKeyArray, size: Size) -> Any:
-        return jax.tree.map(lambda draws: self.noise * draws, self.actor.draw(key, size))
+        draws = self.actor.draw(key, size)
+        scaled = jax.tree.map(lambda each: self.noise * each, draws)
+        return dataclasses.replace(scaled, lost=draws.lost)  # Greedy play loses messages too.
 
     def __call__(self, observation: Observation, memory: Memory, draws: Any) -> Move:
         return self.actor(observation, memory, draws)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ma2rl.core.bots import Bot, BotFunction
 from ma2rl.core.errors import InputError
+from ma2rl.core.messages import Channel
 from ma2rl.core.players import Ignored, Player, Told
 from ma2rl.core.settings import RewardMode, RunSettings
 from ma2rl.envs import DEFAULTS, AnyEnv, HostEnv, family_defaults, make_env
@@ -18,6 +19,7 @@ from ma2rl.play.evaluate import Score, play_episodes
 from ma2rl.play.scripts import SCRIPT_PREFIX, find_script
 from ma2rl.play.sources import open_source
 from ma2rl.store import Policy, load_policy
+from ma2rl.training.channels import check_channel
 from ma2rl.training.limits import (
     check_memory_to_play,
     check_whole_tables,
@@ -38,6 +40,10 @@ class Match(NamedTuple):
     @property
     def sampled(self) -> bool:
         return isinstance(self.player, Actor) and self.player.sample
+
+    @property
+    def channel(self) -> Channel | None:
+        return self.player.channel if isinstance(self.player, Actor) else None
 
 
 def loaded(source: PolicySource) -> Policy | Bot | str:
@@ -75,6 +81,7 @@ def make_matches(
     matches = []
     for task, env in zip(tasks, envs, strict=True):
         own = policy.fitted_to(task, env.layout, env.size)
+        check_channel(task, own.blueprint.channel, env)
         check_memory_to_play(task, own.networks.actor, own.blueprint, env.size)
         matches.append(Match(env, own.actor(sample=sample), own.reward))
     return matches
@@ -122,5 +129,6 @@ def score(
         with contextlib.closing(open_source(match.env, run)) as played:
             how = match.player, episodes or usual_episodes(task), seed, reward or match.reward
             result = play_episodes(played, *how, has_wins=match.env.has_wins)
-        scores.append(result.score(task, sampled=sample or match.sampled))
+        scored = result.score(task, sampled=sample or match.sampled)
+        scores.append(replace(scored, messages=match.channel is not None))
     return scores

@@ -10,6 +10,7 @@ from ma2rl.algorithms.settings import GROUPS as ALGORITHM_GROUPS
 from ma2rl.algorithms.settings import (
     PAPER_PRESET,
     READ_WHEN_FLAT,
+    UNREAD_WHEN_SILENT,
     UNREAD_WITH_REPLAY,
     UNREAD_WITH_TRACKS,
     TrackSettings,
@@ -78,6 +79,10 @@ class Settings:
         return {"scale_features": self.learn.scale_features} | {n: self.own[n] for n in stored}
 
     @property
+    def talks(self) -> bool:
+        return self.run.algo in BUILT_IN and bool(self.own.get("messages"))
+
+    @property
     def sides(self) -> dict[str, Any]:
         """What a fine-tune keeps, unless it is told otherwise."""
         return {"team": self.run.team, "reward": self.learn.reward}
@@ -89,6 +94,7 @@ class Settings:
         idle_when = {
             UNREAD_WITH_TRACKS: built_in and uses_tracks(values),
             ("neighbours",): built_in and not uses_tracks(values),
+            UNREAD_WHEN_SILENT: built_in and not self.talks,
             ("inference_weight",): built_in and not guesses_rows(values),
             ("hidden_norm",): built_in and not has_hidden_layer(values),
             UNREAD_WITH_REPLAY: run.algo in REPLAYS_FOR.values(),
@@ -106,7 +112,8 @@ class Settings:
         """Those that were chosen, and that only entity rows give a meaning."""
         if not issubclass(own := self.algorithm.settings, TrackSettings):
             return ()
-        idle = (name for name in fields_of(own) if name not in (*READ_WHEN_FLAT, *self.unread))
+        read = (*READ_WHEN_FLAT, *self.unread, *("width",) * self.talks)
+        idle = (name for name in fields_of(own) if name not in read)
         return tuple(filter(self._is_chosen, idle))
 
     def values(self) -> dict[str, Any]:

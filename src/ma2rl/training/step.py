@@ -19,6 +19,7 @@ from ma2rl.backend.keys import as_key
 from ma2rl.backend.placement import ByEnv, own_share, sum_over_devices
 from ma2rl.core.agent_ids import layout_with_ids, with_ids
 from ma2rl.core.columns import as_read, joined_views
+from ma2rl.core.messages import Channel, shares_tracks, with_entity_ids
 from ma2rl.core.neighbours import in_reach
 from ma2rl.core.network import Network
 from ma2rl.core.settings import RewardMode
@@ -58,6 +59,7 @@ class Tasks:
     layout: Layout
     reads_ids: bool
     neighbours: int
+    channel: Channel | None
     reward: RewardMode
     """How a return adds up."""
     credited: bool
@@ -219,7 +221,7 @@ def _players(
     """The actor of the next rollout and, in self-play, its opponent and the next pool."""
     exploration = config.learner.exploration(_steps(config, state) / config.total_steps)
     network = state.learner.networks.actor
-    fixed = tasks.reads_ids, config.learner.squashes, tasks.neighbours
+    fixed = tasks.reads_ids, config.learner.squashes, tasks.neighbours, tasks.channel
     actor = Actor(network, state.scaling, tasks.layout, True, exploration, *fixed)
     if state.pool is None:
         return actor, None, None
@@ -351,8 +353,10 @@ def _as_read(tasks: Tasks, scaling: Scaling | None, rollout: Rollout) -> Rollout
     size = tasks.layout.state_size
 
     def read(seen: Observation) -> Observation:
+        if shares_tracks(tasks.channel):
+            seen = with_entity_ids(seen, tasks.layout, tasks.neighbours)
         seen = as_read(in_reach(seen, tasks.layout, tasks.neighbours), tasks.layout)
-        seen = replace(seen, state=joined_views(seen, tasks.layout))
+        seen = replace(seen, state=joined_views(seen, tasks.layout), places=None)
         if seen.state is None or seen.state.shape[-1] != size:
             origin = scaling.of_state.origin if scaling and scaling.of_state else 0.0
             blank = origin + jnp.zeros((*seen.alive.shape[:-1], size))

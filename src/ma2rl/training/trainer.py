@@ -74,6 +74,7 @@ class Trainer:
             layout=job.blueprint.layout,
             reads_ids=job.blueprint.reads_ids,
             neighbours=job.blueprint.neighbours,
+            channel=job.blueprint.channel,
             reward=job.reward,
             credited=job.credited,
             breaks_out=job.may_break_out and breakout.fits(self._config),

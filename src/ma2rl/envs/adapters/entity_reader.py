@@ -112,6 +112,7 @@ class EntityReader(Reader):
             images=images,
             ids=ids,
             beyond=None,
+            places=None,
         )
 
     def _ids(self, agent: Agent, given: Any, present: np.ndarray) -> Any:

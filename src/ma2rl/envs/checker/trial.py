@@ -11,6 +11,7 @@ import numpy as np
 from ma2rl.core.agent_ids import any_alike
 from ma2rl.envs.base import Env, Trial
 from ma2rl.envs.checker.contract import CheckedSimulator
+from ma2rl.envs.checker.numbering import Numbering
 from ma2rl.envs.checker.random_play import play_randomly
 from ma2rl.envs.checker.row_order import RowOrder
 from ma2rl.envs.host import HostEnv
@@ -23,7 +24,7 @@ EPISODES, STEPS, SECONDS = 32, 2000, 2.0
 STRETCH = 100
 # So many starts are looked at for agents that see the same, whatever the clock says.
 STARTS = 16
-# And so many steps for rows that change their order.
+# And so many steps for how rows are ordered and numbered.
 ORDER_STEPS = 200
 # Of the sum of some values' sizes, the share by which another CPU's rounding may move a checksum.
 TOLERANCE = 1e-6
@@ -32,8 +33,10 @@ Tried = TypeVar("Tried", Env[Any], HostEnv)
 
 
 def play_trial(simulator: CheckedSimulator) -> Trial:
-    checksums = dict(_checksums(simulator, order := RowOrder()))
-    return Trial(checksums, any(map(_is_alike, _starts(simulator))), order.changes())
+    order, numbering = RowOrder(), Numbering(simulator.layout)
+    checksums = dict(_checksums(simulator, order, numbering))
+    alike = any(map(_is_alike, _starts(simulator)))
+    return Trial(checksums, alike, order.changes(), numbering.differs())
 
 
 def with_trial(env: Tried, trial: Trial) -> Tried:
@@ -45,7 +48,7 @@ def with_trial(env: Tried, trial: Trial) -> Tried:
 
 
 def _checksums(
-    simulator: CheckedSimulator, order: RowOrder
+    simulator: CheckedSimulator, order: RowOrder, numbering: Numbering
 ) -> Iterator[tuple[str, list[list[float]]]]:
     steps, deadline = 0, np.inf
     watches = not simulator.layout.flat and simulator.layout.row_order == "fixed"
@@ -56,6 +59,8 @@ def _checksums(
             sums += [checksum(part, rng) for part in _parts(seen, outcome)]
             if watches and before is not None and steps < ORDER_STEPS:
                 order.watch(before, seen)
+            if steps < ORDER_STEPS:
+                numbering.watch(seen)
             steps, before = steps + 1, seen
             if outcome.done or step % STRETCH == 0:
                 yield f"{seed}.{(step - 1) // STRETCH}", sums.tolist()

@@ -1,6 +1,7 @@
 """Level-Based Foraging, on Jumanji: food is loaded by neighbours whose levels add up to its own."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ LAYOUT = Layout(
 class Foraging(Env[Any]):
     """Rows are the agent, the other agents, then the food. Eaten food is a hidden row of zeros."""
 
-    layout = LAYOUT
+    layout, gives_places = LAYOUT, True
 
     def __init__(
         self, side: int, agents: int, foods: int, sight: int, coop: bool, time_limit: int
@@ -88,11 +89,12 @@ class Foraging(Env[Any]):
             **contested,
         )
         there = jnp.concatenate([np.ones(agents, bool), ~food.eaten])
-        return Observation.of_team(
+        seen = Observation.of_team(
             jnp.where(there[:, None], entities, 0.0),
             in_sight & there,
             self._action_masks(team, state, self.side),
         )
+        return replace(seen, places=team.position.astype(float))
 
     def step(
         self, key: PRNGKeyArray, state: Any, actions: Int[Array, " agent"]

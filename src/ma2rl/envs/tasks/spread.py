@@ -250,6 +250,7 @@ FAMILY = Family(
         "spread:3,blackout=10": "all else is seen for 2 steps, then hidden for 10, and so on",
         "spread:3,reveal=false": "in any compiled family: not even training knows the hidden rows",
         "spread:3,shuffle=true": "there too: rows change their order, with ids unless ids=false",
+        "spread:3,sight=0.8,shared_sight=true": "also in smax and lbf: each sees what any sees",
         "spread:3,continuous=true": "an action is a force along each axis, from -1 to 1",
         "spread:3,time_limit=50": "episodes of 50 steps, in place of 25",
     },

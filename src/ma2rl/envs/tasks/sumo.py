@@ -84,7 +84,9 @@ class Signals(Simulator):
         shapes = (rows, len(FEATURES)), (rows,), (rows,), (targets,), (1 + targets,)
         parts: list[Any] = [grown(x, (agents, *to)) for x, to in zip(table, shapes, strict=True)]
         entities, visible, present, target_rows, action_mask = parts
-        return Observation(entities, visible, present, target_rows, action_mask, present[:, 0])
+        places: Any = grown(self.city.places.astype(np.float32), (agents, 2))
+        flags = visible, present, target_rows, action_mask, present[:, 0]
+        return Observation(entities, *flags, places=places)
 
 
 def make(
@@ -110,6 +112,7 @@ def make(
         start=start("actions"),
         rewards_by_agent=True,
         adaptation=Adaptation(reward="own"),
+        gives_places=True,
         exclusive=True,
         own_scripts={control: start(control) for control in SUMO_RUNS},
     )

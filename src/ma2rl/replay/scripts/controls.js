@@ -55,6 +55,7 @@ byId("skill-panel").hidden = !episode.skills;
 byId("attention-panel").hidden = !episode.attention;
 byId("show-guesses").parentNode.hidden = !occurs.guesses;
 byId("show-attention").parentNode.hidden = !episode.attention;
+byId("show-messages").parentNode.hidden = !episode.senders;
 byId("show-actions").parentNode.hidden = !hasTargets;
 listDeaths();
 drawLegend();

@@ -99,6 +99,18 @@ function legendEntries() {
         : "The policy makes one guess, which stands for every unseen entity.",
     },
     {
+      when: occurs.guesses && episode.told,
+      title: "A guess from a teammate",
+      icon: svg("g", { class: "told" }, guessMark("", middle, 18)),
+      note: "Another agent saw the entity last.",
+    },
+    {
+      when: episode.senders,
+      title: "A message that arrives",
+      icon: arrow("heard"),
+      note: "It was sent a step ago. Those to other agents are faint.",
+    },
+    {
       when: occurs.guesses && occurs.hidden,
       title: "How wrong that is",
       icon: line("miss", left, right),

@@ -34,6 +34,11 @@ function drawPerception(view) {
     const mean = misses.reduce((a, b) => a + b) / misses.length;
     text += ` On average, it misplaces a hidden one by ${mean.toPrecision(2)}.`;
   }
+  if (episode.senders && view.frame < steps) {
+    const senders = sendersTo(view, state.agent).sort((a, b) => a - b);
+    const names = `agent${senders.length > 1 ? "s" : ""} ${senders.join(", ")}`;
+    text += ` It hears ${senders.length ? names : "nobody"}.`;
+  }
   const attackers = enemyActions(view).filter(involvesChosen);
   if (attackers.length) {
     text += ` It is attacked by ${attackers.map(({ row }) => nameOf(view, row)).join(", ")}.`;

@@ -6,7 +6,7 @@ const FRAME_FIELDS = [
 ];
 const STEP_FIELDS = [
   ..."actions action_texts probabilities attention".split(" "),
-  ..."guesses partners doubts existence".split(" "),
+  ..."guesses partners doubts existence told".split(" "),
 ];
 
 /** An agent that is out has an empty table, so the world is drawn from a living agent's. */
@@ -68,6 +68,10 @@ function enemyActions(view) {
     return to && row > 0 && view.exists[row] ? [{ agent, row, from: view.places[row], to }] : [];
   });
 }
+
+/** Whose messages an agent hears at this step. */
+const sendersTo = (view, agent) =>
+  (episode.senders?.[view.frame]?.[agent] ?? []).filter((sender) => sender !== NOBODY);
 
 /** Where the agent's attention goes. Unseen rows that hold the same guess count as one. */
 function fociOf(view) {

@@ -53,6 +53,17 @@ function drawGazes(view) {
     );
 }
 
+function drawMessages(view) {
+  return agents.flatMap((agent) =>
+    sendersTo(view, agent).flatMap((sender) => {
+      const [from, to] = [standOf(view, sender), standOf(view, agent)];
+      if (!from || !to) return [];
+      const side = agent === state.agent ? "heard" : "heard elsewhere";
+      return [arrowMark(side, pointOf(from), pointOf(to), markSize())];
+    }),
+  );
+}
+
 function drawGuesses(view) {
   const misses = view.hidden.map((row) =>
     line("miss", pointOf(view.guesses[row]), pointOf(view.places[view.partners[row]])),
@@ -62,7 +73,11 @@ function drawGuesses(view) {
     .map(({ row, place, exists }) =>
       svg(
         "g",
-        { class: "belief", opacity: view.existence?.[row] ?? 1, "data-row": row },
+        {
+          class: view.told?.[row] ? "belief told" : "belief",
+          opacity: view.existence?.[row] ?? 1,
+          "data-row": row,
+        },
         ...(view.doubts ? [doubtRing(pointOf(place), lengthOf(view.doubts[row]))] : []),
         guessMark(exists ? edgeStatus(place) : "unmatched", pointOf(place), markSize()),
       ),
@@ -159,6 +174,7 @@ function drawWorld(view) {
     ...(episode.surroundings ? drawSurroundings(view) : []),
     ...(view.alive ? [drawTrail()] : []),
     ...(view.attention && isShown("attention") ? drawGazes(view) : []),
+    ...(episode.senders && isShown("messages") ? drawMessages(view) : []),
     ...(view.guesses && isShown("guesses") ? drawGuesses(view) : []),
     ...drawActions(view),
     ...drawUnlistedAgents(view),

@@ -5,7 +5,7 @@ import functools
 import json
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ma2rl.core.agent_ids import append_ids
 from ma2rl.core.errors import InputError, import_extra, unknown
+from ma2rl.core.messages import MOST_SENDERS, Speaker, shares_tracks
 from ma2rl.core.neighbours import in_reach
 from ma2rl.core.paths import write_output
 from ma2rl.core.spaces import decode
@@ -74,6 +75,7 @@ def check(content: bytes, policy: Policy) -> float:
     for size in _check_sizes(policy):
         batch, rows, targets = size
         memory = _named("memory", host_zeros(actor.network.blank_memory(rows), batch))
+        sent, agent_ids = None, rng.permutation(max(batch, min(rows, 8)))[:batch].astype(np.int32)
         for _ in range(CHECK_STEPS):
             table: Any = rng.random(
                 (batch, rows, len(policy.blueprint.network_layout.features)), np.float32
@@ -84,9 +86,10 @@ def check(content: bytes, policy: Policy) -> float:
                 "visible": (rng.random((batch, rows)) < 0.6) | (np.arange(rows) == 0),
                 "target_rows": rng.permutation(rows)[:targets].astype(np.int32),
                 "action_mask": rng.random((batch, policy.layout.own_options + targets)) < 0.8,
-                "agent_ids": rng.integers(8, size=batch, dtype=np.int32),
+                "agent_ids": agent_ids,
                 "noise": rng.random((batch, sum(actor.blank_draws(size).counts)), np.float32),
                 **memory,
+                **_random_inbox(actor, sent, batch, rng),
                 **_random_images(policy, batch, rng),
             }
             if policy.layout.row_order == "ids":
@@ -109,7 +112,7 @@ def check(content: bytes, policy: Policy) -> float:
                 differences.append(
                     np.abs(ours - theirs).max(initial=0) / np.abs(theirs).max(initial=1)
                 )
-            memory = {name: got[f"next_{name}"] for name in memory}
+            memory, sent = {name: got[f"next_{name}"] for name in memory}, got.get("message")
     worst = float(np.max(differences))
     if not worst <= TOLERANCE:
         raise InputError(
@@ -130,7 +133,8 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
         "memory", jax.eval_shape(lambda: policy.deployed_actor().network.blank_memory(rows))
     )
     draws = jax.eval_shape(lambda: policy.deployed_actor().blank_draws(Size(batch, rows, targets)))
-    options = blueprint.layout.own_options + targets
+    options, channel = blueprint.layout.own_options + targets, blueprint.channel
+    inbox = (batch, MOST_SENDERS, channel.numbers if channel else 0)
     inputs = {
         "entities": jax.ShapeDtypeStruct((batch, rows, len(blueprint.layout.features)), np.float32),
         "visible": jax.ShapeDtypeStruct((batch, rows), bool),
@@ -139,6 +143,7 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
         "target_rows": jax.ShapeDtypeStruct((targets,), np.int32),
         **{name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for name, x in memory.items()},
         **{IMAGE + x.name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for x in layout.images},
+        "inbox": jax.ShapeDtypeStruct(inbox, np.float32),
         "agent_ids": jax.ShapeDtypeStruct((batch,), np.int32),
         "action_mask": jax.ShapeDtypeStruct((batch, options), bool),
         "noise": jax.ShapeDtypeStruct((batch, sum(draws.counts)), np.float32),
@@ -147,7 +152,9 @@ def _inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
         "ids": layout.row_order == "ids",
         "present": layout.row_order != "fixed",
         "target_rows": blueprint.layout.targeted,
-        "agent_ids": blueprint.reads_ids,
+        "inbox": channel,
+        "agent_ids": blueprint.reads_ids
+        or (shares_tracks(channel) and layout.row_order == "fixed"),
         "action_mask": blueprint.layout.targeted or blueprint.layout.own_options,
         "noise": policy.samples,
     }
@@ -164,6 +171,7 @@ def _step(
     agent_ids: Int[Array, " batch"] | None = None,
     action_mask: Bool[Array, "batch action"] | None = None,
     noise: Float[Array, "batch draw"] | None = None,
+    inbox: Float[Array, "batch sender number"] | None = None,
     **further: Array,
 ) -> OrderedDict[str, Array]:
     """The model's outputs, by name. The `further` inputs are its memory and its images."""
@@ -189,32 +197,47 @@ def _step(
     memory = jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
     def whole() -> Any:
-        return _act(actor, in_reach(seen, actor.layout, neighbours=0), memory, draws)
+        table = in_reach(seen, actor.layout, neighbours=0)
+        return _act(actor, table, memory, draws, inbox, agent_ids if table.ids is None else None)
 
     def cut() -> Any:
         """`memory` keeps the shape that it has for whole tables."""
         most, by_row = actor.neighbours, memory.ndim == 3
         roomy = seen.padded(Size(batch, rows + most + 1, targets.shape[0]))  # For any `rows`
         own = _resized(memory, most) if by_row else memory
-        logits, action, own = _act(actor, in_reach(roomy, actor.layout, most), own, draws)
-        return logits, action, _resized(own, rows) if by_row else own
+        numbers = jnp.zeros(batch, jnp.int32) if agent_ids is None else agent_ids
+        *outputs, own = _act(actor, actor.read(roomy, numbers), own, draws, inbox, None)
+        return *outputs, _resized(own, rows) if by_row else own
 
     is_cut = jnp.asarray(rows) > actor.neighbours
-    logits, action, memory = jax.lax.cond(is_cut, cut, whole) if actor.neighbours else whole()
-    action = decode(actor.layout.action_space, action)
-    return OrderedDict(logits=logits, **_named("next_memory", memory), **_named("action", action))
+    logits, action, sent, memory = jax.lax.cond(is_cut, cut, whole) if actor.neighbours else whole()
+    action = _named("action", decode(actor.layout.action_space, action))
+    return OrderedDict(
+        logits=logits, **_named("next_memory", memory), **action, **_named("message", sent)
+    )
 
 
-def _act(actor: Actor, seen: Observation, memory: Any, draws: Draws) -> Any:
-    def agent(view: View, legal: Array, memory: Any, draws: Draws) -> Any:
+def _act(
+    actor: Actor,
+    seen: Observation,
+    memory: Any,
+    draws: Draws,
+    inbox: Array | None,
+    numbers: Array | None,
+) -> Any:
+    speaker, channel = cast(Speaker, actor.network), actor.channel
+
+    def agent(view: View, legal: Array, memory: Any, draws: Draws, inbox: Any, number: Any) -> Any:
+        memory = speaker.hear(memory, channel.unflat(inbox), number) if channel else memory
         output, memory = actor.step(view, memory, draws.noise)
         policy, logits = actor.distribution(output.scores, legal), output.scores
         action = policy.sample(draws.action) if actor.sample else policy.best()
         if actor.sample and isinstance(policy, Categorical):
             logits = policy.log_probabilities + draws.action  # So that the largest is the action.
-        return logits, action, actor.network.after_action(memory, action)
+        memory = actor.network.after_action(memory, action)
+        return logits, action, channel and channel.flat(speaker.message(memory)), memory
 
-    return jax.vmap(agent)(seen.masked(), seen.action_mask, memory, draws)
+    return jax.vmap(agent)(seen.masked(), seen.action_mask, memory, draws, inbox, numbers)
 
 
 def _resized(memory: Float[Array, "batch row column"], rows: int) -> Array:
@@ -243,6 +266,20 @@ def _random_images(policy: Policy, batch: int, rng: np.random.Generator) -> dict
     return images
 
 
+def _random_inbox(
+    actor: Actor, sent: np.ndarray | None, batch: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Some of the messages that were `sent` at the last step."""
+    if actor.channel is None:
+        return {}
+    inbox = np.zeros((batch, MOST_SENDERS, actor.channel.numbers), np.float32)
+    if sent is None:
+        return {"inbox": inbox}
+    for slot in range(batch - 1):
+        inbox[:, slot] = np.roll(sent, slot + 1, axis=0) * (rng.random((batch, 1)) < 0.7)
+    return {"inbox": inbox}
+
+
 def _check_sizes(policy: Policy) -> list[Size]:
     """One agent on the training task's table, then a batch on larger tables where they fit."""
     blueprint = policy.blueprint
@@ -254,7 +291,7 @@ def _check_sizes(policy: Policy) -> list[Size]:
 
 
 def _metadata(policy: Policy) -> dict[str, Any]:
-    blueprint = policy.blueprint
+    blueprint, channel = policy.blueprint, policy.blueprint.channel
     return {
         "kind": "onnx",
         "format": ONNX_FORMAT,
@@ -262,6 +299,7 @@ def _metadata(policy: Policy) -> dict[str, Any]:
         "layout": dataclasses.asdict(blueprint.layout),
         "trained_size": blueprint.size._asdict(),
         "neighbours": blueprint.neighbours,
+        "messages": channel and {"range": channel.range, "loss": channel.loss},
         "last_action": _last_action_column(policy),
         "mode": "sampled" if policy.samples else "greedy",
     }

@@ -8,16 +8,24 @@ from ma2rl.study.report.results import Curve
 from ma2rl.study.report.trials import Trial, grouped
 from ma2rl.study.variants import variant_text
 
+WITH_MESSAGES = "with messages"
+
 
 @dataclass(frozen=True)
 class Contender:
     algo: str
     settings: str = ""
     """What sets it apart from others of its algorithm: a variant, or an experiment's name."""
+    talks: bool = False
+
+    @property
+    def detail(self) -> str:
+        unsaid = self.talks and "messages=true" not in self.settings
+        return ", ".join(filter(None, (self.settings, WITH_MESSAGES * unsaid)))
 
     @property
     def name(self) -> str:
-        return f"{self.algo}, {self.settings}" if self.settings else self.algo
+        return f"{self.algo}, {self.detail}" if self.detail else self.algo
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ def _compare(trials: Sequence[Trial]) -> Iterator[Comparison]:
 def _on_shared_seeds(trials: Mapping[str, Trial]) -> list[Comparison]:
     """One comparison, or none if no seed is shared."""
     finished = {
-        Contender(algo, settings): trial.entries[algo].finished
+        Contender(algo, settings, trial.entries[algo].talks): trial.entries[algo].finished
         for settings, trial in trials.items()
         for algo in trial.scored_algos
     }

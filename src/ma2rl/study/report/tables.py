@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ma2rl.study.plan import PlannedRun
-from ma2rl.study.report.comparisons import Contender
+from ma2rl.study.report.comparisons import WITH_MESSAGES, Contender
 from ma2rl.study.report.document import Cell, Table
 from ma2rl.study.report.formats import (
     ABSENT,
@@ -161,7 +161,7 @@ def pool(pool: Pool, caption: str) -> Table:
         [
             Cell(
                 f"{numbers[contender]}. {contender.algo}" if numbered else contender.algo,
-                contender.settings,
+                contender.detail,
             ),
             estimate_cell(score, write),
             *(improvement(contender, rival) for rival in rivals),
@@ -189,6 +189,7 @@ def _score(
         return ABSENT
     cell = estimate_cell(scores[algo], estimate_formatter(trial.metric, among))
     entry = trial.entries[algo]
+    cell = _noted(cell, WITH_MESSAGES) if entry.talks else cell
     if entry.is_complete:
         return cell
     return _noted(cell, f"{len(entry.finished)} of {entry.planned} seeds")

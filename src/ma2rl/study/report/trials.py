@@ -47,6 +47,7 @@ class Entry:
     """By seed."""
     unfinished: Sequence[Curve]
     planned: int
+    talks: bool = False
 
     @property
     def is_complete(self) -> bool:
@@ -165,4 +166,5 @@ def _entry(results: Sequence[Result], task: str) -> Entry:
         finished={result.run.seed: result.curves[task] for result in scored if result.finished},
         unfinished=[result.curves[task] for result in scored if not result.finished],
         planned=len(results),
+        talks=results[0].run.settings.talks,
     )

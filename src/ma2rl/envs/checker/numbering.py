@@ -1,0 +1,56 @@
+"""Noticing, from their offsets, that agents mean different entities by one id or one row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ma2rl.core.types import NO_ID, Layout
+
+# Two agents' offsets to the same entities differ by one shift. They disagree if more than this
+# share of the offsets' size is left over, which is far more than a sensor's noise.
+TOLERANCE = 0.25
+
+
+@dataclass
+class Numbering:
+    layout: Layout
+    watched: int = 0
+    misfit: float = 0.0
+    size: float = 0.0
+    nameless: bool = False
+    """Whether an agent's own row had no id of its own."""
+
+    def watch(self, seen: Any) -> None:
+        """Compare two agents' tables. Agents take turns."""
+        living = np.flatnonzero(seen.alive)
+        if self.layout.geometry is None or len(living) < 2:
+            return
+        pair = living[(self.watched + np.arange(2)) % len(living)]
+        (ids, ours), (other_ids, theirs) = (self._known(seen, agent) for agent in pair)
+        self.watched += 1
+        self.nameless |= bool(ids[0] in (NO_ID, other_ids[0]))
+        common, *places = np.intersect1d(ids, other_ids, return_indices=True)
+        ours, theirs = (
+            x[at[common != NO_ID]] for x, at in zip((ours, theirs), places, strict=True)
+        )
+        if len(ours) > 1:
+            shifts = ours - theirs
+            self.misfit += np.linalg.norm(shifts - shifts.mean(0), axis=-1).sum()
+            self.size += np.linalg.norm(ours - ours.mean(0), axis=-1).sum()
+
+    def differs(self) -> bool:
+        return self.nameless or bool(self.misfit > TOLERANCE * self.size)
+
+    def _known(
+        self, seen: Any, agent: int
+    ) -> tuple[Int[np.ndarray, " row"], Float[np.ndarray, "row 2"]]:
+        assert self.layout.geometry is not None
+        rows, row = seen.entities[agent].astype(float), np.arange(seen.visible.shape[1])
+        ids = (
+            np.where(row == 0, agent, row - (row <= agent)) if seen.ids is None else seen.ids[agent]
+        )
+        known = seen.present[agent] & (seen.visible[agent] | rows.any(-1))
+        known &= np.isfinite(rows).all(-1)
+        return ids[known], rows[known][:, self.layout.columns(self.layout.geometry.offset)]
