@@ -25,6 +25,8 @@ from ma2rl.envs.tasks import spread
 from ma2rl.learners.unroll import unroll
 from ma2rl.play.routing import links_of
 from ma2rl.replay.recording import record
+from ma2rl.training.config import resolve
+from ma2rl.training.job import Job
 from ma2rl.training.play_mode import _Either
 
 HERE = Path(__file__).parent
@@ -215,7 +217,7 @@ def test_an_update_replays_the_messages_that_were_heard(run):
 
 def test_info_states_the_bytes_and_eval_says_that_they_talk(run, capsys):
     assert command("info", run) == 0
-    assert f"{4 * (16 + 16 * 14)} bytes a step" in capsys.readouterr().out
+    assert f"{4 * (16 + 3 + 16 * 14)} bytes a step" in capsys.readouterr().out
     assert command("eval", run, *flags(tasks=TASK, episodes=2, message_loss=1)) == 0
     assert "return, with messages" in capsys.readouterr().out
 
@@ -274,8 +276,7 @@ def test_any_task_trains_with_messages_and_exports(settings, tmp_path):
             {"tasks": f"{HERE}/sensor.py:Sensor", "message_tracks": False, "message_range": 1},
             "where",
         ),
-        ({"tasks": f"{HERE}/sensor.py:Sensor"}, "do not agree on which entity"),
-        ({"tasks": "spread:3,shuffle=true,ids=false"}, "do not agree on which entity"),
+        ({"tasks": "spread:3", "eval_tasks": "spread:3,shuffle=true,ids=false"}, "do not agree"),
         ({"tasks": "spread:3", "preset": "paper"}, "compact layers"),
         ({"tasks": "spread:3", "message_loss": 30}, "from 0 to 1"),
     ],
@@ -284,6 +285,26 @@ def test_what_cannot_talk_is_refused_before_anything_is_written(settings, cause,
     with pytest.raises(InputError, match=cause):
         ma2rl.train(**settings, messages=True, in_process=True, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("task", [f"{HERE}/sensor.py:Sensor", "spread:3,shuffle=true,ids=false"])
+def test_agents_that_number_entities_differently_send_no_tracks(task):
+    settings = resolve({"tasks": task, "messages": True, "in_process": True})
+    job = Job.checked(settings, lambda task: make_env(task, settings.run), None)
+    assert job.blueprint.channel == Channel(0, 0, track_columns=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "task", ["smax:2s3z", "lbf:8x8-3p-2f", "rware:tiny-4ag", "camar:random_grid"]
+)
+def test_a_built_in_task_says_truly_whether_its_agents_agree(task):
+    pytest.importorskip({"smax": "jax", "camar": "camar"}.get(task.partition(":")[0], "jumanji"))
+    env = make_env(task)
+    numbering, start = Numbering(env.layout), quick_jit(lambda k: env.observe(k, env.reset(k)))
+    for seed in range(8):
+        numbering.watch(jax.device_get(start(jax.random.key(seed))))
+    assert numbering.differs() == env.adaptation.trial.disagree
 
 
 def test_a_silent_policy_has_no_channel_to_change(untrained_file, capsys):

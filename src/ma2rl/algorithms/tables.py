@@ -14,6 +14,16 @@ def is_own(rows: int) -> Bool[Array, " row"]:
     return jnp.arange(rows) == 0
 
 
+def least(values: Float[Array, "*batch item"]) -> Bool[Array, "*batch item"]:
+    """One-hot."""
+    return values.argmin(-1)[..., None] == jnp.arange(values.shape[-1])
+
+
+def offsets(layout: Layout, row: Row) -> Float[Array, " 2"]:
+    assert layout.geometry is not None
+    return jnp.stack([row[column] for column in layout.columns(layout.geometry.offset)])
+
+
 def widened(values: Float[Array, "*row narrow"], columns: int) -> Float[Array, "*row column"]:
     """With zeros on the right."""
     zeros = jnp.zeros((*values.shape[:-1], columns - values.shape[-1]))

@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ma2rl.algorithms.flat import FlatActor
-from ma2rl.algorithms.fusion import Fusion, Sent
+from ma2rl.algorithms.frames import WORLD, Pose, joined
+from ma2rl.algorithms.fusion import Fusion
 from ma2rl.algorithms.ma2rl import MA2RL, Recalled
 from ma2rl.algorithms.parts import RowEmbedding
+from ma2rl.algorithms.sent import Sent
 from ma2rl.algorithms.settings import LayerSettings, MessageSettings, talks
-from ma2rl.algorithms.tables import is_own
+from ma2rl.algorithms.tables import as_offset, has_position, is_own, offsets
 from ma2rl.algorithms.tracks import age_of
 from ma2rl.core.errors import InputError
 from ma2rl.core.messages import LEARNED_NUMBERS, TRACK_EXTRAS, Channel, Message, entity_ids
@@ -32,8 +34,7 @@ class Shared(NamedTuple):
     """What sharing tracks adds to a memory."""
 
     own_id: Float[Array, " 1"]
-    stretch: Float[Array, " 1"]
-    """The last view's."""
+    pose: Pose
     told: Float[Array, " row"]
     """For display: 1 where a track comes from a teammate's sighting."""
 
@@ -88,31 +89,41 @@ class Talking(BeliefNetwork):
 
     def blank_memory(self, rows: int) -> Memory:
         state = jnp.zeros(self.learned.gru.width)
-        shared = None if self.fusion is None else Shared(*map(jnp.zeros, (1, 1, rows)))
+        shared = (
+            None
+            if self.fusion is None
+            else Shared(jnp.zeros(1), Pose(jnp.zeros(2), jnp.zeros(1)), jnp.zeros(rows))
+        )
         return Memory(self.network.blank_memory(rows), state, state, shared)
 
     def blank_noise(self, rows: int) -> Any:
         return self.network.blank_noise(rows)
 
     def message(self, memory: Memory) -> Message:
-        tracks = None if self.fusion is None else self.fusion.to_send(_known(memory))
-        return Message(jnp.tanh(memory.state @ self.learned.say), tracks)
+        learned = jnp.tanh(memory.state @ self.learned.say)
+        if self.fusion is None or memory.shared is None:
+            return Message(learned)
+        pose = jnp.concatenate(memory.shared.pose)
+        return Message(learned, pose, _known(memory).freshest(self.fusion.layout))
 
     def hear(self, memory: Memory, inbox: Message, agent: Int[Array, ""] | None) -> Memory:
         memory = memory._replace(heard=self.learned.heard(memory.state, inbox.learned))
-        if self.fusion is None or inbox.tracks is None or (shared := memory.shared) is None:
+        if self.fusion is None or (shared := memory.shared) is None:
             return memory
-        inner, rows = memory.inner, jnp.arange(shared.told.shape[0])
+        assert inbox.pose is not None and inbox.tracks is not None
+        inner, rows, known = memory.inner, jnp.arange(shared.told.shape[0]), _known(memory)
+        pose, heard = (
+            shared.pose,
+            (Pose(*jnp.split(inbox.pose, [2], -1)), Sent.from_table(inbox.tracks)),
+        )
+        if not has_position(self.fusion.layout):
+            pose = joined(self.fusion.layout, pose, known, *heard)
         tracks, ids, taken = self.fusion(
-            inner.tracks,
-            _known(memory),
-            inbox.tracks,
-            shared.stretch[0],
-            fixed_rows=agent is not None,
+            inner.tracks, known.ids, pose, *heard, fixed_rows=agent is not None
         )
         if agent is not None:  # No view will name the rows, so an episode's start does.
             ids = jnp.where(inner.own.any(), ids, entity_ids(agent, rows.shape[0]))
-        shared = Shared(ids[:1].astype(float), shared.stretch, jnp.where(taken, 1.0, shared.told))
+        shared = Shared(ids[:1].astype(float), pose, jnp.where(taken, 1.0, shared.told))
         inner = inner._replace(tracks=tracks, ids=(ids - rows).astype(float))
         return memory._replace(inner=inner, shared=shared)
 
@@ -133,8 +144,8 @@ class Talking(BeliefNetwork):
             own_id = view.ids[:1].astype(float)
             told = ((_known(later).ids[:, None] == _known(memory).ids) & told).any(1)
         told &= (age_of(belief.posterior) > 0) & (age_of(belief.posterior) < 1)
-        stretch = jnp.ones(1) if view.stretch is None else view.stretch[None]
-        return belief, later._replace(shared=Shared(own_id, stretch, told.astype(float)))
+        pose = self._pose(view, memory, own_id)
+        return belief, later._replace(shared=Shared(own_id, pose, told.astype(float)))
 
     def filter_losses(self, prior: Any, truth: View) -> Losses:
         assert isinstance(self.network, MA2RL)
@@ -164,6 +175,16 @@ class Talking(BeliefNetwork):
     def __call__(self, view: View, memory: Memory, noise: Any) -> tuple[Output, Memory]:
         output, memory = super().__call__(view, memory, noise)
         return replace(output, told=memory.shared and memory.shared.told > 0), memory
+
+    def _pose(self, view: View, before: Memory, own_id: Float[Array, " 1"]) -> Pose:
+        assert isinstance(self.network, MA2RL) and self.network.tracker and before.shared
+        layout, (place, frame) = self.network.tracker.layout, before.shared.pose
+        if has_position(layout):
+            place = offsets(layout, as_offset(layout, view.entities[0], view.stretch))
+            return Pose(place, jnp.full(1, WORLD))
+        shift = self.network.tracker.shift(view, before.inner.own, before.inner.action)
+        place = jnp.where(frame > 0, place - offsets(layout, jax.lax.stop_gradient(shift)), 0.0)
+        return Pose(place, jnp.where(frame > 0, frame, 1 + own_id))
 
 
 def with_messages(actor: Network, layout: Layout, settings: LayerSettings, rng: Rng) -> Network:

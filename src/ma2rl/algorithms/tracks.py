@@ -123,16 +123,18 @@ class Tracker(eqx.Module):
         self.changes = Linear(width, 2 * features + 2, rng=rng, gain=0.01)
         self.sighting = parameter(np.zeros(1))
 
+    def shift(self, view: View, own_before: Row, action: Float[Array, " action"]) -> Row:
+        """What the agent's own step adds to every other row."""
+        if self.odometry is None:
+            return as_offset(self.layout, own_before - view.entities[0], view.stretch)
+        return self.odometry(jnp.concatenate([view.entities[0] - own_before, action]))
+
     def predicted(
         self, tracks: Tracks, view: View, own_before: Row, action: Float[Array, " action"]
     ) -> Tracks:
         """From the last step's tracks. It reads no other row of `view`: those are its targets."""
         own, features = view.entities[0], len(own_before)
-        if self.odometry is None:
-            shift = as_offset(self.layout, own_before - own, view.stretch)
-        else:
-            shift = self.odometry(jnp.concatenate([own - own_before, action]))
-        rows = with_distances(self.layout, tracks.rows + shift)
+        rows = with_distances(self.layout, tracks.rows + self.shift(view, own_before, action))
 
         just_seen = tracks.recency[:, 0] == 1
         if view.ids is None:

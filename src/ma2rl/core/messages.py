@@ -13,7 +13,7 @@ from ma2rl.core.types import Layout, Links, Observation
 
 # An agent hears so many at most, the nearest, so a step stays linear in the team.
 MOST_SENDERS = 8
-LEARNED_NUMBERS = 16
+LEARNED_NUMBERS, POSE_NUMBERS = 16, 3
 MOST_TRACKS = 16
 # Beside its features, a track that is sent has its recency, doubt, absence and id.
 TRACK_EXTRAS = 4
@@ -24,7 +24,9 @@ class Message(NamedTuple):
     """All zeros is silence."""
 
     learned: Float[Array, "*sender number"]
-    tracks: Float[Array, "*sender track column"] | None
+    pose: Float[Array, "*sender 3"] | None = None
+    """The sender's place, and the number of its frame of reference."""
+    tracks: Float[Array, "*sender track column"] | None = None
     """The first is the sender itself."""
 
 
@@ -40,7 +42,8 @@ class Channel:
     @property
     def numbers(self) -> int:
         """In one message, at most."""
-        return LEARNED_NUMBERS + MOST_TRACKS * self.track_columns
+        tracks = MOST_TRACKS * self.track_columns
+        return LEARNED_NUMBERS + (POSE_NUMBERS + tracks if tracks else 0)
 
     def __str__(self) -> str:
         content = "tracks and a learned part" if self.track_columns else "learned"
@@ -55,9 +58,12 @@ class Channel:
         return jnp.pad(numbers, (0, self.numbers - numbers.shape[0]))
 
     def unflat(self, numbers: Float[Array, "sender number"]) -> Message:
-        learned, tracks = jnp.split(numbers, [LEARNED_NUMBERS], axis=-1)
-        shape = (len(numbers), MOST_TRACKS, self.track_columns)
-        return Message(learned, tracks.reshape(shape) if self.track_columns else None)
+        if not self.track_columns:
+            return Message(numbers)
+        learned, pose, tracks = jnp.split(
+            numbers, [LEARNED_NUMBERS, LEARNED_NUMBERS + POSE_NUMBERS], -1
+        )
+        return Message(learned, pose, tracks.reshape(-1, MOST_TRACKS, self.track_columns))
 
 
 class Speaker(Protocol):

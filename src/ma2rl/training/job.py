@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ma2rl.algorithms import BUILT_IN
 from ma2rl.algorithms.base import update_config
-from ma2rl.algorithms.settings import FREE_OF_WEIGHTS, TrackSettings
+from ma2rl.algorithms.settings import FREE_OF_WEIGHTS, TrackSettings, talks
 from ma2rl.algorithms.shapes import check_shapes
 from ma2rl.algorithms.trunk import has_trunk
 from ma2rl.core.columns import flagged_agents
@@ -24,7 +24,7 @@ from ma2rl.learners.groups import group_tasks
 from ma2rl.learners.ppo import PPO
 from ma2rl.store import Blueprint, Policy
 from ma2rl.store.blueprint import MAX_FAMILIES
-from ma2rl.training.channels import check_channel
+from ma2rl.training.channels import can_share_tracks, check_channel
 from ma2rl.training.config import MAX_TASKS
 from ma2rl.training.copies import suited
 from ma2rl.training.limits import check_memory_to_play, check_rollouts_fit
@@ -60,6 +60,8 @@ class FamilyJob:
                 Blueprint.of(settings.algorithm, settings.values(), first.layout, first.size),
                 reads_ids=_wants_ids(settings, first.layout, sources.values()),
             )
+            if talks(blueprint.model) and not all(map(can_share_tracks, sources.values())):
+                blueprint = replace(blueprint, model=replace(blueprint.model, message_tracks=False))
         if isinstance(blueprint.model, TrackSettings):
             free = {name: settings.own[name] for name in settings.own.keys() & FREE_OF_WEIGHTS}
             blueprint = replace(blueprint, model=replace(blueprint.model, **free))

@@ -83,6 +83,7 @@ def train(
     notices.note_new_families(watcher, job, source)
     notices.note_missing_ids(watcher, job)
     notices.note_crowds(watcher, job)
+    notices.note_unshared_tracks(watcher, job)
     notices.note_copies(watcher, job)
 
     with contextlib.ExitStack() as stack:

@@ -19,6 +19,7 @@ from ma2rl.store import Policy
 from ma2rl.store.buffer import BUFFER_FOLDER
 from ma2rl.store.checkpoint import CHECKPOINT_FORMAT, Position
 from ma2rl.training.callbacks import Watcher
+from ma2rl.training.channels import DISAGREE
 from ma2rl.training.families import States, Trainers
 from ma2rl.training.job import FamilyJob, Job
 from ma2rl.training.pace import learner_advice
@@ -69,6 +70,13 @@ def note_crowds(watcher: Watcher, job: Job) -> None:
                 + ", and learns from its own credit" * family.credited
                 + ". --neighbours 0 reads them all."
             )
+
+
+def note_unshared_tracks(watcher: Watcher, job: Job) -> None:
+    for name, family in job.families.items():
+        wanted = job.settings.talks and job.settings.own["message_tracks"]
+        if wanted and not family.blueprint.model.message_tracks:
+            watcher.note(f"In {name}, messages hold no tracks, only a learned part. {DISAGREE}")
 
 
 def warn_of_reordered_rows(watcher: Watcher, job: Job) -> None:

@@ -8,17 +8,19 @@ from jaxtyping import Float, Int
 
 from ma2rl.core.types import NO_ID, Layout
 
-# Two agents' offsets to the same entities differ by one shift. They disagree if more than this
-# share of the offsets' size is left over, which is far more than a sensor's noise.
-TOLERANCE = 0.25
+# Two agents' offsets to the same entities differ by one shift. Their tables do not fit if an entity
+# is off by this share of the entities' spread, which is far more than a sensor's noise.
+TOLERANCE = 0.3
+# Agents disagree if more than this share of the tables compared do not fit.
+MOST_UNFIT = 0.25
 
 
 @dataclass
 class Numbering:
     layout: Layout
     watched: int = 0
-    misfit: float = 0.0
-    size: float = 0.0
+    compared: int = 0
+    unfit: int = 0
     nameless: bool = False
     """Whether an agent's own row had no id of its own."""
 
@@ -36,12 +38,12 @@ class Numbering:
             x[at[common != NO_ID]] for x, at in zip((ours, theirs), places, strict=True)
         )
         if len(ours) > 1:
-            shifts = ours - theirs
-            self.misfit += np.linalg.norm(shifts - shifts.mean(0), axis=-1).sum()
-            self.size += np.linalg.norm(ours - ours.mean(0), axis=-1).sum()
+            misfit, spread = (np.linalg.norm(x - x.mean(0), axis=-1) for x in (ours - theirs, ours))
+            self.compared += 1
+            self.unfit += bool(misfit.max() > TOLERANCE * spread.mean())
 
     def differs(self) -> bool:
-        return self.nameless or bool(self.misfit > TOLERANCE * self.size)
+        return self.nameless or self.unfit > MOST_UNFIT * self.compared
 
     def _known(
         self, seen: Any, agent: int

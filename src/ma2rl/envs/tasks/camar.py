@@ -16,7 +16,7 @@ from ma2rl.core.spaces import Box
 from ma2rl.core.task_names import check_option
 from ma2rl.core.types import Geometry, Layout, Observation, Outcome, Size
 from ma2rl.envs import proximity
-from ma2rl.envs.base import Adaptation, Env, Family, check_team_size, check_time_limit
+from ma2rl.envs.base import Adaptation, Env, Family, Trial, check_team_size, check_time_limit
 
 MAPS = ("random_grid",)
 FRAMESKIP = 15
@@ -44,7 +44,7 @@ class Camar(Env[Any]):
     layout = LAYOUT
     rewards_by_agent = True
     resets_rarely = True
-    adaptation = Adaptation(reward="own")
+    adaptation = Adaptation(reward="own", trial=Trial(disagree=True))
 
     def __init__(
         self,

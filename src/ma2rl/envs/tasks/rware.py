@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from ma2rl.backend.branching import rarely
 from ma2rl.core.errors import InputError
 from ma2rl.core.types import Geometry, Layout, Observation, Outcome, Size
-from ma2rl.envs.base import Board, Env, Family, check_team_size, check_time_limit
+from ma2rl.envs.base import Adaptation, Board, Env, Family, Trial, check_team_size, check_time_limit
 from ma2rl.envs.tasks.grids import import_game, table, to_plane
 
 TIME_LIMIT = 500
@@ -51,6 +51,7 @@ class Warehouse(Env[Any]):
 
     layout = LAYOUT
     resets_rarely = True
+    adaptation = Adaptation(trial=Trial(disagree=True))
 
     def __init__(self, racks: tuple[int, int], robots: int, requests: int, time_limit: int) -> None:
         self.size, self.time_limit = Size(robots, robots + requests), time_limit
