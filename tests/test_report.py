@@ -63,8 +63,8 @@ def test_returns_are_put_on_one_scale_before_pooling(study):
     # spread:3 spans -51 to -19, and spread:6 spans -201 to -69. Of six scores, four are kept.
     middle = [106 / 132, 107 / 132, 30 / 32, 31 / 32]
     assert ours[1].startswith(f"{sum(middle) / 4:.4f} [")
-    assert ours[2:] == ["", "1.00 [1.00, 1.00]"]
-    assert theirs[2:] == ["0.00 [0.00, 0.00]", ""]
+    assert ours[2:] == ["", "1.00"]
+    assert theirs[2:] == ["0.00", ""]
 
 
 def test_the_csv_has_every_run_and_task(study):
@@ -139,8 +139,8 @@ def test_a_partial_study_lists_what_is_missing_and_scores_none_of_it(tmp_path, c
         "-94.5 [-95.0, -94.0] 2 of 3 seeds",
         "-104.0 1 of 3 seeds",
     ]
-    # Of spread:6, only seed 2 is pooled. It is the best return of any finished run on that task.
-    assert rows["Overall"][0][1] == f"{(31 / 32 + 1) / 2:.4f}"
+    # All have finished only seed 2 of spread:6, so spread:3 is pooled alone.
+    assert rows["Overall"][0][1].startswith(f"{31 / 32:.4f} [")
     unscored = [row["status"] for row in read_csv(tmp_path) if not row["return_mean"]]
     assert unscored == ["unfinished", "not started", "damaged"]
     assert list(read_marl_eval(tmp_path)["spread (2)"]["6"]["ma2rl"]) == ["seed_2"]

@@ -38,12 +38,14 @@ def texts(table):
 
 
 def test_the_values_of_a_list_are_compared_across_tasks(tmp_path):
-    write_sweep(tmp_path, "seeds = [0, 1]\nclip = [0.1, 0.39]\n" + ONE_TASK + OTHER_TASK, by_clip)
+    write_sweep(
+        tmp_path, "seeds = [0, 1, 2]\nclip = [0.1, 0.39]\n" + ONE_TASK + OTHER_TASK, by_clip
+    )
     assert command("report", tmp_path) == 0
-    # Both tasks span 0 to 40.
+    # Both tasks span 0 to 41.
     assert [[cell.split(" [")[0] for cell in row] for row in read_rows(tmp_path)["Overall"]] == [
-        ["1. ma2rl clip=0.1", f"{10.5 / 40:.4f}", "", "0.00"],
-        ["2. ma2rl clip=0.39", f"{39.5 / 40:.4f}", "1.00", ""],
+        ["1. ma2rl clip=0.1", f"{11 / 41:.4f}", "", "0.00"],
+        ["2. ma2rl clip=0.39", f"{40 / 41:.4f}", "1.00", ""],
     ]
     first_seeds = [row for row in read_csv(tmp_path) if row["seed"] == "0"]
     assert [(row["experiment"], row["variant"], row["return_mean"]) for row in first_seeds[:2]] == [
@@ -55,16 +57,16 @@ def test_the_values_of_a_list_are_compared_across_tasks(tmp_path):
     assert "clip=0.1" in figure and "clip=0.39" in figure
 
 
-@pytest.mark.parametrize(("seeds", "tables"), [("[0, 1]", 1), ("[2, 3]", 0)])
+@pytest.mark.parametrize(("seeds", "tables"), [("[0, 1, 2]", 1), ("[3, 4, 5]", 0)])
 def test_experiments_on_the_same_tasks_are_never_pooled(tmp_path, seeds, tables):
     twin = ONE_TASK.replace('"a"', '"twin"') + f"clip = 0.9\nseeds = {seeds}"
-    write_sweep(tmp_path, "seeds = [0, 1]\n" + ONE_TASK + twin, by_clip)
+    write_sweep(tmp_path, "seeds = [0, 1, 2]\n" + ONE_TASK + twin, by_clip)
     overall = tables_of(compose_report(tmp_path).get("Overall", []))
     assert [[row[0].detail for row in each.rows] for each in overall] == [["a", "twin"]] * tables
 
 
 def test_sets_of_tasks_are_compared_on_the_task_that_they_share(tmp_path):
-    study = '[[experiment]]\nname = "a"\ntasks = [["spread:3"], ["spread:4"]]\n'
+    study = 'seeds = [0, 1, 2]\n[[experiment]]\nname = "a"\ntasks = [["spread:3"], ["spread:4"]]\n'
     write_sweep(tmp_path, study + 'eval_tasks = ["spread:6"]', by_clip)
     (table,) = tables_of(compose_report(tmp_path)["Overall"])
     assert table.caption == "The same in numbers."
@@ -79,7 +81,7 @@ def test_a_fine_tune_meets_the_run_from_scratch_that_has_its_values(tmp_path):
 
 
 @pytest.mark.parametrize("lost", [[1], [0, 1]])
-def test_unequal_seeds_give_no_winner_and_one_pair_no_probability(tmp_path, lost):
+def test_unequal_seeds_give_no_winner_and_no_shades(tmp_path, lost):
     """UPDeT leads on the seed that it has, and MA2RL on average."""
     finals = {"ma2rl": (1, 9), "updet": (2, 0), "asn": (0, 0)}
     study = f"algos = {list(finals)}\nseeds = [0, 1]\n" + ONE_TASK + 'eval_tasks = ["spread:6"]'
@@ -95,9 +97,23 @@ def test_unequal_seeds_give_no_winner_and_one_pair_no_probability(tmp_path, lost
             shutil.rmtree(tmp_path / run.folder)
     assert marked("Final scores") == marked("Zero-shot") == []
     report = compose_report(tmp_path)
-    assert [row[-1].shade for row in report["Zero-shot"][0].rows] == [1, None, 0]
-    if lost == [1]:
-        assert {each.header for each in tables_of(report["Overall"])} == {("algorithm", "IQM")}
+    assert [row[-1].shade for row in report["Zero-shot"][0].rows] == [None] * 3
+
+
+@pytest.mark.parametrize("seeds", [1, 2, 3])
+def test_an_overall_comparison_needs_three_seeds(tmp_path, seeds):
+    write_sweep(tmp_path, f"{TWO_ALGOS}seeds = {list(range(seeds))}\n{ONE_TASK}", by_clip)
+    assert ("Overall" in compose_report(tmp_path)) == (seeds == 3)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_the_best_variant_is_marked_once_all_have_the_same_seeds(tmp_path, finished):
+    runs = write_sweep(tmp_path, "seeds = [0, 1]\nclip = [0.1, 0.3, 0.2]\n" + ONE_TASK, by_clip)
+    if not finished:
+        shutil.rmtree(tmp_path / runs[0].folder)
+    cells = [row[-1] for row in compose_report(tmp_path)["Final scores"][0].rows]
+    marks = [(each.best, "best variant" in each.detail) for each in cells]
+    assert marks == [(False, False), (finished, finished), (False, False)]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from reports import write_sweep
 pytestmark = pytest.mark.long
 
 STUDY = f"""
-seeds = [0, 1]
+seeds = [0, 1, 2]
 [[experiment]]
 name = "four-algorithms"
 algos = ["ma2rl", "dt2gs", "updet", "asn"]

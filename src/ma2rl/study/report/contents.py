@@ -7,7 +7,7 @@ from ma2rl.study.report import tables
 from ma2rl.study.report.document import Block, Document, Paragraph, Section
 from ma2rl.study.report.figures import MOST_LINES, Painter
 from ma2rl.study.report.formats import counted
-from ma2rl.study.report.pools import Pool, make_pools
+from ma2rl.study.report.pools import LEAST_SEEDS, Pool, make_pools
 from ma2rl.study.report.results import WINDOWS, Result
 from ma2rl.study.report.statistics import DRAWS, FEW_DRAWS
 from ma2rl.study.report.transfer import SHARE_OF_GAIN, Transfer
@@ -46,9 +46,11 @@ def _summary(results: Sequence[Result], trials: Sequence[Trial]) -> str:
     )
     if unsaved := sum(result.finished and result.saved is None for result in results):
         summary += f" That is by the metrics alone for {counted(unsaved, 'run')} without weights."
-    if any(len(entry.finished) > 1 for trial in trials for entry in trial.entries.values()):
+    most = max((len(x.finished) for trial in trials for x in trial.entries.values()), default=0)
+    if most >= LEAST_SEEDS:
         return f"{summary} Brackets and bands are 95% intervals over seeds."
-    return f"{summary} There are no intervals, since they need two finished seeds."
+    spread = "Brackets and bands span two seeds." if most > 1 else "There are no intervals."
+    return f"{summary} {spread} An overall comparison needs {LEAST_SEEDS} finished seeds."
 
 
 def _curves(trials: Sequence[Trial], painter: Painter) -> Iterator[Block]:
@@ -127,8 +129,6 @@ def _pool_caption(pool: Pool) -> str:
     )
     if any(comparison.leaves_out_seeds for comparison in pool.comparisons):
         caption += " Seeds that only some rows have finished are left out."
-    if pool.has_one_seed and len(pool.scores) > 1:
-        caption += " There are no probabilities, since they need two seeds on every task."
     return caption
 
 
@@ -137,7 +137,8 @@ def _method(trials: Sequence[Trial], *, pooled: bool) -> Iterator[str]:
         "A greedy score is the mean over the episodes of one evaluation. A final score comes from "
         "a run's last evaluation, never from its best. Bold marks the highest score among "
         "algorithms, whether or not the intervals overlap. Nothing is bold in a tie, or where "
-        "algorithms have finished different seeds."
+        "algorithms have finished different seeds. The best variant of an experiment is marked by "
+        "the same rules."
     )
     if any(trial.sampled for trial in trials):
         yield (
@@ -158,5 +159,6 @@ def _method(trials: Sequence[Trial], *, pooled: bool) -> Iterator[str]:
             "between the lowest and the highest of any finished run on that task, at any step. "
             "The probability of improvement is the share of pairs of runs on one task in which "
             "the first scores higher, with ties as a half, averaged over tasks. Different settings "
-            "on the same tasks get rows of their own, and are never pooled."
+            f"on the same tasks get rows of their own. A task with fewer than {LEAST_SEEDS} seeds "
+            "that every row has finished is left out."
         )

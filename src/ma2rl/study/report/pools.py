@@ -12,6 +12,8 @@ from ma2rl.study.report.statistics import Estimate, Stratum, iqm, probability_of
 from ma2rl.study.report.trials import Role, Trial, grouped
 
 MOST_RIVALS = 8
+# With two, one of two equal contenders wins every pair of runs a third of the time.
+LEAST_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,9 @@ class Pool:
         return {contender: iqm(strata) for contender, strata in self.strata.items()}
 
     @property
-    def has_one_seed(self) -> bool:
-        """On any task, where a probability would then rest on a single pair of runs."""
-        return any(len(comparison.seeds) < 2 for comparison in self.comparisons)
-
-    @property
     def rivals(self) -> list[Contender]:
         """Those against which every contender gets a probability. Of too many, the highest."""
-        if self.has_one_seed or len(self.scores) == 1:
+        if len(self.scores) == 1:
             return []
         if len(self.scores) <= MOST_RIVALS:
             return list(self.scores)
@@ -54,11 +51,14 @@ class Pool:
 
 
 def make_pools(trials: Sequence[Trial]) -> list[Pool]:
+    """Of the tasks on which enough seeds have finished."""
+
     def terms(comparison: Comparison) -> tuple[object, ...]:
         trial = comparison.example
         return trial.family, trial.role, trial.measure, frozenset(comparison.curves)
 
     comparisons = make_comparisons([each for each in trials if each.role is not Role.EVAL_ONLY])
+    comparisons = [each for each in comparisons if len(each.seeds) >= LEAST_SEEDS]
     pools = []
     for members in grouped(comparisons, terms).values():
         contenders = members[0].curves

@@ -48,7 +48,7 @@ def missing(results: Sequence[Result]) -> Table:
         if state
     ]
     caption = "These have no final score, and count in no interval or band. Any curve is dotted."
-    return Table(caption, ("experiment", "algorithm", "seeds", "state"), rows, labels=4)
+    return Table(caption, ("experiment", "algorithm", "seed numbers", "state"), rows, labels=4)
 
 
 def experiments(results: Sequence[Result]) -> Table:
@@ -65,7 +65,16 @@ def experiments(results: Sequence[Result]) -> Table:
             f"{sum(result.finished for result in members)} of {len(members)}",
         )
         rows.append([_experiment(members[0].run), *map(Cell, texts)])
-    header = ("experiment", "trains on", "from", "preset", "seeds", "steps", "episodes", "finished")
+    header = (
+        "experiment",
+        "trains on",
+        "from",
+        "preset",
+        "seed numbers",
+        "steps",
+        "episodes",
+        "finished",
+    )
     caption = "Steps are summed over training tasks. Episodes are for each task and evaluation."
     return Table(caption, header, rows, labels=5)
 
@@ -75,12 +84,23 @@ def final_scores(trials: Sequence[Trial]) -> Table:
     # Variants are read against each other, so their digits must tell them apart too.
     peers = grouped(trials, lambda trial: (trial.task, trial.measure))
     among = {key: _final_estimates(members) for key, members in peers.items()}
+    variants = grouped(trials, _grid)
+
+    def cell(trial: Trial, algo: str) -> Cell:
+        plain = _ranked_score(trial, algo, digits := among[trial.task, trial.measure])
+        if not _is_best_variant(trial, algo, variants[_grid(trial)], digits):
+            return plain
+        # With several algorithms, bold is for the best of those.
+        return _noted(
+            dataclasses.replace(plain, best=plain.best or len(algos) == 1), "best variant"
+        )
+
     rows = [
         [
             _experiment(trial.example),
             Cell(trial.task, "" if trial.role is Role.TRAINED else trial.role),
             Cell(trial.measure),
-            *(_ranked_score(trial, algo, among[trial.task, trial.measure]) for algo in algos),
+            *(cell(trial, algo) for algo in algos),
         ]
         for trial in trials
     ]
@@ -152,7 +172,10 @@ def pool(pool: Pool, caption: str) -> Table:
     def improvement(first: Contender, second: Contender) -> Cell:
         if first == second:
             return Cell("")
-        return estimate_cell(pool.improvement(first, second), probability_text)
+        chance = pool.improvement(first, second)
+        if chance.value in (0, 1):  # No redrawing of these seeds could show how unsure that is.
+            chance = Estimate(chance.value, None)
+        return estimate_cell(chance, probability_text)
 
     # Settings are too long for a column's heading, so rows that have them are numbered.
     numbered = bool(rivals) and any(contender.settings for contender in pool.scores)
@@ -209,23 +232,36 @@ def _ranked_score(trial: Trial, algo: str, among: Sequence[Estimate]) -> Cell:
     return dataclasses.replace(cell, best=True)
 
 
+def _grid(trial: Trial) -> tuple[str, ...]:
+    return trial.example.experiment, trial.task, trial.measure
+
+
+def _is_best_variant(
+    trial: Trial, algo: str, variants: Sequence[Trial], among: Sequence[Estimate]
+) -> bool:
+    """Whether it alone reads highest, of variants that have all finished the same seeds."""
+    seeds = {frozenset(x.entries[algo].finished if algo in x.entries else ()) for x in variants}
+    if len(variants) < 2 or len(seeds) > 1 or algo not in trial.final:
+        return False
+    write = estimate_formatter(trial.metric, among)
+    own, scores = float(trial.final[algo].value), [float(x.final[algo].value) for x in variants]
+    return own == max(scores) and list(map(write, scores)).count(write(own)) == 1
+
+
 def _noted(cell: Cell, note: str) -> Cell:
     return dataclasses.replace(cell, detail=f"{cell.detail}\n{note}".strip())
 
 
 def _shade(trial: Trial, algo: str, column: Sequence[Trial]) -> float | None:
-    """A score that lacks seeds gets none, and has no say in the others'."""
+    """A return is shaded against its column, so only once every run there has finished."""
     if not trial.entries[algo].is_complete:
         return None
     score = float(trial.final[algo].value)
     if trial.metric == "win_rate":
         return score
-    scores = [
-        float(estimate.value)
-        for each in column
-        for other, estimate in each.final.items()
-        if each.entries[other].is_complete
-    ]
+    if not all(entry.is_complete for each in column for entry in each.entries.values()):
+        return None
+    scores = [float(estimate.value) for each in column for estimate in each.final.values()]
     low, high = min(scores), max(scores)
     return None if math.isclose(low, high, rel_tol=1e-13) else (score - low) / (high - low)
 
