@@ -209,6 +209,56 @@ def test_zoom_pulls_a_crowd_apart_around_the_chosen_agent(page):
     assert spread() == pytest.approx(3 * width, rel=0.02)
 
 
+def test_it_opens_closed_in_on_the_fighting_and_ends_on_who_won(page):
+    page.keyboard.press("0")
+    whole = np.ptp(marks(page, ".entity"), axis=0).max()
+    page.reload()
+    page.wait_for_selector("#world .entity")
+    assert np.ptp(marks(page, ".entity"), axis=0).max() > 1.5 * whole
+    assert (abs(np.vstack([marks(page, ".chosen"), marks(page, ".target")]) - 500) < 500).all()
+    assert not page.is_visible("#outcome")
+    page.keyboard.press("End")
+    assert page.inner_text("#outcome") == "Lost"
+
+
+def test_a_click_keeps_following_and_a_drag_says_that_it_has_stopped(page):
+    page.keyboard.press("+")
+    page.keyboard.press("+")
+    start = middle(page, "#world .chosen polygon")
+    page.mouse.click(*start)
+    page.keyboard.press("ArrowRight")
+    assert page.is_checked("#follow")
+    assert_allclose(marks(page, ".chosen"), [[500, 500]], atol=0.5)
+    page.mouse.down()
+    page.mouse.move(*(start + 60))
+    page.mouse.up()
+    assert not page.is_checked("#follow")
+    page.check("#follow")
+    assert_allclose(marks(page, ".chosen"), [[500, 500]], atol=0.5)
+
+
+def test_the_picture_holds_still_when_the_agent_dies(page, battle):
+    agent = int(battle.alive.sum(0).argmin())
+    last = battle.alive[:, agent].sum() - 1
+    other = int(battle.alive[last + 1].argmax())
+    go_to(page, last, agent)
+    page.keyboard.press("+")
+    page.keyboard.press("+")
+    before = marks(page, f"[data-agent='{other}']")
+    page.keyboard.press("ArrowRight")
+    walked = np.diff(battle.places[last : last + 2, other, 0], axis=0) * [1, -1]
+    moved = marks(page, f"[data-agent='{other}']") - before
+    assert_allclose(moved, 4 * 1000 * walked / battle.span, atol=1)
+
+
+def test_a_reload_during_play_keeps_the_step(page, melee):
+    page.click("#play")
+    page.locator("#clock", has_not_text=f"step {melee[0]} ").wait_for()
+    page.reload()
+    page.wait_for_selector("#world .entity")
+    assert place(page)[0] > melee[0]
+
+
 @pytest.mark.parametrize("size", [(320, 568), (390, 664), (667, 340), (700, 600), (959, 700)])
 def test_the_picture_and_every_control_fit_a_small_screen(page, melee, size):
     page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))

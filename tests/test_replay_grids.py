@@ -54,6 +54,40 @@ def test_the_page_draws_levels_tiles_and_headings(foraging, warehouse, tmp_path)
         assert page.locator("#world .heading").count() == 2
 
 
+def test_the_page_marks_when_food_is_loaded_and_by_whom(tmp_path):
+    shown = record("pretrained:lbf", "lbf:8x8-2p-2f-coop", seed=0)
+    paid = np.flatnonzero(np.diff(shown.returns)) + 1
+    (tmp_path / "a.html").write_bytes(render_page(shown))
+    with open_page(tmp_path / "a.html") as page:
+        assert page.locator("#event-ticks i").count() == len(paid) == 2
+        go_to(page, paid[0] - 1, 0)
+        food = marks(page, ".entity:not([data-agent])")
+        assert page.locator("#world .event").count() == 0
+        page.locator("#events button").first.click()
+        assert page.text_content("#clock").startswith(f"step {paid[0]} ")
+        assert page.text_content("#just-happened") == "Food loaded by agents 0, 1"
+        (gone,) = set(map(tuple, food)) - set(map(tuple, marks(page, ".entity")))
+        assert_allclose(marks(page, ".event"), [gone])
+        page.keyboard.press("End")
+        assert page.inner_text("#outcome") == "All food loaded"
+
+
+def test_the_page_shows_who_carries_a_shelf_and_who_collided(tmp_path):
+    shown = record("scripted:random", "rware:tiny-8ag", seed=0)
+    (tmp_path / "a.html").write_bytes(render_page(shown))
+    frame = int(shown.carrying.sum(1).argmax())
+    with open_page(tmp_path / "a.html") as page:
+        go_to(page, frame, 0)
+        carriers = [f"[data-agent='{each}']" for each in np.flatnonzero(shown.carrying[frame])]
+        assert carriers and "A shelf that is wanted" in page.text_content("#legend")
+        assert_allclose(marks(page, ".load"), np.vstack([marks(page, x) for x in carriers]))
+        page.keyboard.press("End")
+        assert page.inner_text("#outcome") == "Collision"
+        pair = page.text_content("#just-happened").removeprefix("Collision of agents ").split(", ")
+        assert abs(np.subtract(*shown.places[-1, list(map(int, pair)), 0])).sum() <= 1
+        assert page.locator("#world .event").count() == 1
+
+
 def test_the_gif_shows_the_goals(warehouse):
     pixels = np.asarray(Image.open(io.BytesIO(render_gif(warehouse))).convert("RGB"), int)
     red, green, _ = pixels[round(0.89 * SIDE), [SIDE // 2 - 15, SIDE // 2 + 15]].T

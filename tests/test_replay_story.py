@@ -1,8 +1,10 @@
 """What a replay makes of a user's task, on a fight whose story is known."""
 
 import functools
+import re
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
@@ -13,6 +15,7 @@ from replays import arrows, go_to
 from ma2rl.core.settings import RunSettings
 from ma2rl.core.task_names import without_folders
 from ma2rl.core.types import Geometry, Layout, Observation, Size
+from ma2rl.envs.base import own_row_first
 from ma2rl.play.trace import Trace
 from ma2rl.replay.deaths import target_deaths
 from ma2rl.replay.identities import find_agents
@@ -107,6 +110,44 @@ def test_a_page_of_offsets_alone_tells_the_story_and_no_folder(tmp_path):
         title = "ambush.py:Ambush,position=false,notes=notes.txt"
         assert (page.text_content("h1"), page.title()) == (title, f"{title} · ma2rl replay")
     assert str(FOLDER) not in repr(recording)
+
+
+class Scattered(toys.Wage):
+    """Agent 2 runs far away from the others, and nobody has a position."""
+
+    layout = Layout("apart", ("dx", "dy"), ("wait",), geometry=Geometry(("dx", "dy")))
+
+    def __init__(self):
+        self.size = Size(agents=3, rows=3)
+
+    def observe(self, key, state):
+        stands = jnp.array([[0, 0], [1, 0], [0, 1]]).at[2, 1].multiply(1 + 7 * (state.time == 2))
+        return Observation.of_team(stands[own_row_first(3, 3)] - stands[:, None], True)
+
+
+def test_without_positions_the_furthest_teammate_is_in_the_picture_and_can_be_chosen(tmp_path):
+    here = RunSettings(in_process=True)
+    recording = record("scripted:random", "test_replay_story:Scattered", seed=0, run=here)
+    (out := tmp_path / "a.html").write_bytes(render_page(recording))
+    with open_page(out) as page:
+        go_to(page, 2, 0)
+        assert page.locator("#world .beyond").count() == 0
+        page.click("#world [data-agent='2'] polygon")
+        assert page.text_content("[aria-pressed=true]") == "2"
+
+
+def test_a_guess_has_its_doubt_and_the_panels_row_names_in_the_picture(tmp_path):
+    recording = record("pretrained:spread-3", "spread:4,sight=0.7", seed=0)
+    (out := tmp_path / "a.html").write_bytes(render_page(recording))
+    with open_page(out) as page:
+        go_to(page, 5, 1)
+        labels = dict(
+            x.partition(" ±")[::2] for x in page.locator("#world .label").all_text_contents()
+        )
+        hidden = np.flatnonzero(recording.unseen[5, 1])
+        doubts = [float(labels[f"row {row}"]) for row in hidden]
+        assert len(doubts) and doubts == pytest.approx(recording.doubts[5, 1, hidden], 0.06, 1e-3)
+        assert set(re.findall(r"row \d+", page.text_content("#attention"))) <= labels.keys()
 
 
 @pytest.mark.parametrize(

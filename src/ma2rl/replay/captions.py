@@ -7,10 +7,10 @@ from ma2rl.core.spaces import Space, decode
 from ma2rl.core.trees import by_name
 
 
-def ending(won: bool | None, truncated: bool) -> str | None:
-    """None where the task has no wins."""
+def ending(won: bool | None, truncated: bool, early: str | None = None) -> str | None:
+    """None where the task has no wins, nor a name for its `early` end."""
     if won is None:
-        return None
+        return early and ("out of time" if truncated else early)
     return "won" if won else "out of time" if truncated else "lost"
 
 

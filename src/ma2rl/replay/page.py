@@ -19,7 +19,7 @@ from ma2rl.replay.recording import Recording
 # Joined in this order into one module, so they share their names. The last starts the page.
 SCRIPTS = (
     *("episode", "elements", "view", "camera", "marks"),
-    *("world", "panels", "deaths", "legend", "playback", "gestures", "controls"),
+    *("world", "panels", "deaths", "events", "legend", "playback", "gestures", "controls"),
 )
 
 
@@ -52,7 +52,9 @@ def _as_json(recording: Recording) -> str:
     fields["number_colours"] = [kind.number_colour for kind in recording.kinds]
     # A ten-thousandth of the picture is finer than a pixel.
     place_digits = max(0, 4 - math.floor(math.log10(recording.span)))
-    digits = dict.fromkeys(("places", "guesses", "doubts", "centre", "sight"), place_digits)
+    digits = dict.fromkeys(
+        ("places", "guesses", "doubts", "centre", "focus", "sight"), place_digits
+    )
     for name, value in fields.items():
         if isinstance(value, np.ndarray) and value.ndim < 3:
             fields[name] = _listed(value, digits.get(name, 3))

@@ -19,8 +19,9 @@ from ma2rl.envs.tasks import smax, spread
 from ma2rl.play.acting import Actor
 from ma2rl.play.trace import Trace, tracer
 from ma2rl.replay import captions
-from ma2rl.replay.crowd import Marks, everything_listed, followed_agents
+from ma2rl.replay.crowd import DENSE_ROWS, Marks, everything_listed, fighting, followed_agents
 from ma2rl.replay.deaths import Death, agent_deaths, target_deaths
+from ma2rl.replay.events import EARLY_ENDINGS, Event, find_events
 from ma2rl.replay.film import Film, film
 from ma2rl.replay.floor import Floor, find_floor
 from ma2rl.replay.identities import NOBODY, find_agents
@@ -55,14 +56,17 @@ class Recording:
     returns: Float[np.ndarray, " frame"]
     """The rewards so far."""
     ending: str | None
-    """Won, lost or out of time, in a task that has wins."""
+    """Won, lost or out of time, in a task that has wins. A game on a grid says why it ended."""
     deaths: list[Death]
+    events: list[Event]
 
     egocentric: bool
     """True where the task gives offsets alone, so that every agent stands at the origin."""
     centre: Float[np.ndarray, " 2"]
     span: float
     """The side of the square that is shown."""
+    focus: Float[np.ndarray, "frame 3"] | None
+    """In a dense battle: the centre and the side of the square that holds the fighting."""
     radius: float
     """Of an entity's mark, as a share of `span`."""
     kinds: list[Kind]
@@ -83,6 +87,7 @@ class Recording:
     health: Float[np.ndarray, "frame agent row"] | None
     levels: Float[np.ndarray, "frame agent row"] | None
     headings: Float[np.ndarray, "frame agent row 2"] | None
+    carrying: Bool[np.ndarray, "frame agent"] | None
 
     own_actions: tuple[str, ...]
     target_rows: Int[np.ndarray, "frame agent target"]
@@ -138,9 +143,9 @@ def record(
     entities = np.asarray(observation.entities)
     places = trace.places(entities)
     floor = None if trace.board is None else find_floor(trace.board)
-    low, high = _bounds(places, exists) if floor is None else floor.bounds
-    span = float((high - low).max() or 1) / (1 - 2 * MARGIN)
     egocentric = trace.egocentric
+    low, high = _bounds(places, exists, strays=egocentric) if floor is None else floor.bounds
+    span = float((high - low).max() or 1) / (1 - 2 * MARGIN)
     kinds, kind = find_kinds(features, entities, exists)
     columns = dict(zip(features, np.moveaxis(entities, -1, 0), strict=True))
     health = _shares(columns["health"]) if "health" in columns else None
@@ -159,6 +164,9 @@ def record(
     # PettingZoo ends an episode by removing every agent, which is a death only in a loss.
     dismissed = isinstance(env, HostEnv) and not alive[-1].any() and won is not False
     deaths = agent_deaths(alive[:-1] if dismissed else alive)
+    early, focus = EARLY_ENDINGS.get(env.layout.family) if floor else None, None
+    if env.layout.targeted and places.shape[2] >= DENSE_ROWS and not egocentric:
+        focus = fighting(places, exists, target_rows, trace.actions - len(env.layout.own_actions))
     return Recording(
         task=without_folders(task),
         # Only the file's name: a page gets passed on, and a path may be private.
@@ -173,11 +181,13 @@ def record(
         returns=np.cumsum(
             [0, *trace.outcome.team_reward(observation.members[:-1], reward)], dtype=float
         ),
-        ending=captions.ending(won, truncated=not trace.outcome.terminated[-1]),
+        ending=captions.ending(won, not trace.outcome.terminated[-1], early),
         deaths=deaths + target_deaths(trace, kind, agent_in_row, health),
+        events=find_events(trace, places),
         egocentric=egocentric,
         centre=(low + high) / 2,
         span=span,
+        focus=focus,
         radius=GRID_RADIUS / span if floor else _radius(env.size),
         kinds=kinds,
         listed_kinds=np.unique(kind[..., 1:][exists[..., 1:]]).tolist(),
@@ -193,6 +203,7 @@ def record(
         health=health,
         levels=columns.get("level") if floor else None,
         headings=np.stack(heading, -1) if floor and heading else None,
+        carrying=columns["carrying"][..., 0] > 0 if floor and "carrying" in columns else None,
         own_actions=env.layout.own_actions,
         target_rows=target_rows,
         actions=trace.actions if space is None else np.full(trace.actions.shape[:2], -1),
@@ -206,9 +217,13 @@ def _radius(size: Size) -> float:
     return min(max(0.09 / math.sqrt(max(size.rows, size.agents)), 0.004), 0.028)
 
 
-def _bounds(places: np.ndarray, exists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Around all places but those of far strays, which would shrink the rest to a dot."""
+def _bounds(
+    places: np.ndarray, exists: np.ndarray, *, strays: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Around all places. Far `strays` would shrink the rest to a dot, so they can be left out."""
     every = places[exists]
+    if strays:
+        return every.min(0), every.max(0)
     core = np.vstack([places[0][exists[0]], np.percentile(every, [10, 90], axis=0)])
     slack = 0.2 * np.ptp(core, axis=0).max()
     near = every.clip(core.min(0) - slack, core.max(0) + slack)

@@ -4,9 +4,12 @@ const SIDE = 1000;
 const MIDDLE = [SIDE / 2, SIDE / 2];
 const MAX_ZOOM = 16;
 const LARGEST_MARK = 36;
+// The picture closes in on a fight by at most this, and leaves this share of room around it.
+const FIGHT_ZOOM = 4;
+const FIGHT_ROOM = 1.3;
 
-/** `centre` is a point of the map. While `follows`, it keeps to the chosen agent. */
-const camera = { zoom: 1, centre: MIDDLE, follows: true };
+/** `centre` is a point of the map. It keeps to the chosen "agent", to the "fighting", or to null. */
+const camera = { zoom: 1, centre: MIDDLE, keepsTo: episode.focus ? "fighting" : "agent" };
 
 const toMap = ([x, y]) => [
   SIDE * (0.5 + (x - episode.centre[0]) / episode.span),
@@ -34,14 +37,19 @@ function centreOn(point) {
 
 function zoomBy(factor) {
   camera.zoom = clamp(camera.zoom * factor, 1, MAX_ZOOM);
-  if (camera.zoom === 1) camera.follows = true;
+  if (camera.zoom === 1 || camera.keepsTo === "fighting") camera.keepsTo = "agent";
   centreOn(camera.centre);
+}
+
+function frameSquare([x, y, side]) {
+  camera.zoom = clamp(episode.span / (FIGHT_ROOM * side), 1, FIGHT_ZOOM);
+  centreOn(toMap([x, y]));
 }
 
 /** Zoom, and carry what lay at one point of the picture to another. */
 function moveCamera(from, to, factor = 1) {
   const held = plus(camera.centre, minus(from, MIDDLE), 1 / camera.zoom);
-  camera.follows = false;
+  camera.keepsTo = null;
   zoomBy(factor);
   centreOn(plus(held, minus(MIDDLE, to), 1 / camera.zoom));
 }

@@ -40,6 +40,7 @@ for (const agent of agents) {
 }
 byId("scrubber").max = steps;
 byId("scrubber").oninput = (event) => seek(event.target.valueAsNumber);
+byId("follow").onchange = ({ target }) => (camera.keepsTo = target.checked ? "agent" : null);
 byId("layers").onchange = draw;
 window.onhashchange = readAddress;
 
@@ -47,9 +48,10 @@ const facts = [
   `played by ${episode.player}${episode.sampled ? ", sampling" : ""}`,
   `seed ${episode.seed}`,
   `return ${episode.returns[steps]}`,
-  ...(episode.ending ? [episode.ending] : []),
 ];
 byId("summary").append(...facts.flatMap((fact) => [" · ", html("span", {}, fact)]).slice(1));
+if (episode.ending) byId("summary").append(" · ", html("strong", {}, episode.ending));
+byId("outcome").textContent = episode.ending ?? "";
 byId("action-hint").hidden = !episode.probabilities;
 byId("skill-panel").hidden = !episode.skills;
 byId("attention-panel").hidden = !episode.attention;
@@ -58,5 +60,6 @@ byId("show-attention").parentNode.hidden = !episode.attention;
 byId("show-messages").parentNode.hidden = !episode.senders;
 byId("show-actions").parentNode.hidden = !hasTargets;
 listDeaths();
+listEvents();
 drawLegend();
 readAddress();

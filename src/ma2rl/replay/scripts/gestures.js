@@ -40,7 +40,7 @@ byId("world").onpointermove = (event) => {
 byId("world").onpointerup = ({ pointerId }) => {
   const agent = pointers.get(pointerId)?.agent;
   pointers.delete(pointerId);
-  if (agent !== undefined) choose(Number(agent), { follow: false });
+  if (agent !== undefined) choose(Number(agent));
 };
 
 byId("world").onpointercancel = ({ pointerId }) => pointers.delete(pointerId);

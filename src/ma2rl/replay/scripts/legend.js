@@ -47,6 +47,7 @@ function legendEntries() {
     },
     ...episode.listed_kinds.map((kind) => ({
       title: capitalised(episode.kinds[kind].name),
+      note: episode.carrying && episode.kinds[kind].name === "request" ? "A shelf that is wanted." : "",
       icon: entityMark(kind, "seen", middle, size),
     })),
     {
@@ -59,6 +60,13 @@ function legendEntries() {
       icon: tileMark(kind, middle, size),
     })),
     { when: episode.levels, title: "Level", icon: levelMark(2, middle, 22) },
+    { when: episode.carrying, title: "It carries a shelf", icon: loadMark(middle, size) },
+    {
+      when: episode.events.length,
+      title: "An event at this step",
+      icon: eventMark(middle, size),
+      note: "Lines lead to the agents that had a part in it.",
+    },
     { when: episode.health, title: "Health", icon: healthMark(0.6, middle, 22) },
     {
       when: hasTargets,
@@ -120,7 +128,7 @@ function legendEntries() {
       when: occurs.guesses && episode.doubts,
       title: "How far off it expects to be",
       icon: group(doubtRing(middle, 17), guessMark("", middle, 9)),
-      note: "A guess fades as it stops believing that the entity is there.",
+      note: "Its label has that distance. A guess fades as belief in the entity does.",
     },
     {
       when: occurs.guesses && occurs.gone,

@@ -94,4 +94,10 @@ function arrowMark(side, from, to, size) {
   );
 }
 
+const eventMark = (point, size) => mark("event", point, size, {}, svg("circle", { r: 1.35 }));
+
+const loadMark = (point, size) => mark("load", point, size, {}, square("", [0, 0], 1.25));
+
+const rowLabel = ([x, y], text, row) => svg("text", { class: "label", x, y, "data-row": row }, text);
+
 const targetRing = (point, size) => mark("target", point, size, {}, svg("circle", { r: 1.6 }));

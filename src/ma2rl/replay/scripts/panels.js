@@ -1,7 +1,5 @@
 // The panels about the chosen agent.
 
-const MOST_BARS = 5;
-
 const nameInPanel = (view, row) => (row === 0 ? "itself" : nameOf(view, row));
 
 function bar({ name, share, taken }) {
@@ -68,15 +66,11 @@ function drawAction(view) {
 }
 
 function drawAttention(view) {
-  const foci = view.attention ? fociOf(view).filter(({ share }) => share > 0) : [];
-  const items = foci
-    .sort((a, b) => b.share - a.share)
-    .slice(0, MOST_BARS)
-    .map(({ row, seen, place, count, share }) => {
-      const which = count > 1 ? `${count} rows` : `row ${row}`;
-      const unseen = `${place ? "its guess" : "blank"} (${which})`;
-      return { share, name: seen ? nameInPanel(view, row) : unseen };
-    });
+  const items = mainFoci(view).map(({ row, seen, place, count, share }) => {
+    const which = count > 1 ? `${count} rows` : `row ${row}`;
+    const unseen = place ? `its guess (${which})${doubtText(view, row)}` : `blank (${which})`;
+    return { share, name: seen ? nameInPanel(view, row) : unseen };
+  });
   byId("attention").replaceChildren(...items.map(bar));
 }
 

@@ -7,6 +7,7 @@ function draw() {
   drawWorld(view);
   drawPanels(view);
   drawDeaths();
+  drawEventList();
   byId("scrubber").value = state.frame;
   byId("scrubber").style.setProperty("--at", state.frame / steps);
   byId("clock").textContent =
@@ -41,6 +42,7 @@ function setPlaying(playing) {
 function advance() {
   if (state.frame + 1 === steps) return seek(steps);
   state.frame += 1;
+  writeAddress();
   draw();
 }
 
@@ -61,9 +63,9 @@ function chooseNext(places) {
   choose(agents.at((agents.indexOf(state.agent) + places) % agents.length));
 }
 
-function choose(agent, { follow = true } = {}) {
+function choose(agent) {
   state.agent = agent;
-  camera.follows = follow || camera.zoom === 1;
+  camera.keepsTo ??= "agent";
   writeAddress();
   draw();
 }

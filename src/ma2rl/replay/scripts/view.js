@@ -1,5 +1,6 @@
 // What the chosen agent knows at this frame, and who acts on whom.
 
+const MOST_BARS = 5;
 const FRAME_FIELDS = [
   ..."places kind agent_in_row exists visible unseen".split(" "),
   ..."health levels headings sight target_rows".split(" "),
@@ -72,6 +73,14 @@ function enemyActions(view) {
 /** Whose messages an agent hears at this step. */
 const sendersTo = (view, agent) =>
   (episode.senders?.[view.frame]?.[agent] ?? []).filter((sender) => sender !== NOBODY);
+
+/** The few that the panel lists, the largest share first. */
+const mainFoci = (view) =>
+  (view.attention ? fociOf(view).filter(({ share }) => share > 0) : [])
+    .sort((a, b) => b.share - a.share)
+    .slice(0, MOST_BARS);
+
+const doubtText = (view, row) => (view.doubts ? ` ±${view.doubts[row].toPrecision(2)}` : "");
 
 /** Where the agent's attention goes. Unseen rows that hold the same guess count as one. */
 function fociOf(view) {

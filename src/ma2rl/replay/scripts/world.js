@@ -4,6 +4,8 @@ const WIDEST_GAZE = 40;
 const HEALTH_HEIGHT = 1.3;
 // On a grid a whole path soon covers every cell.
 const GRID_TRAIL_FRAMES = 50;
+// With more guesses than this, only those in the panel get a label.
+const MOST_LABELS = 8;
 
 const isShown = (layer) => byId(`show-${layer}`).checked;
 const edgeStatus = (place) => (isBeyond(place) ? "beyond" : "");
@@ -85,6 +87,32 @@ function drawGuesses(view) {
   return [...misses, ...crosses];
 }
 
+/** Guesses get their row and doubt. An entity gets its row if the panel calls it by that. */
+function drawLabels(view) {
+  const named = mainFoci(view).map(({ row }) => row);
+  const guesses = fociOf(view).filter(({ seen, place }) => !seen && place && isShown("guesses"));
+  const shown = guesses.filter(({ row }) => guesses.length <= MOST_LABELS || named.includes(row));
+  const label = (place, text, row) => {
+    const [x, y] = plus(pointOf(place), [0, markSize() + 14]);
+    return rowLabel([clamp(x, 70, SIDE - 70), Math.min(y, SIDE - 14)], text, row);
+  };
+  return [
+    ...shown.map(({ row, place, count }) =>
+      label(place, (count > 1 ? `${count} rows` : `row ${row}`) + doubtText(view, row), row),
+    ),
+    ...named
+      .filter((row) => view.visible[row] && isShown("attention"))
+      .filter((row) => (agentInRow(view, row) ?? targetInRow(view, row)) === undefined)
+      .map((row) => label(view.places[row], `row ${row}`, row)),
+  ];
+}
+
+function drawLoads(view) {
+  return agents
+    .filter((agent) => episode.carrying[view.frame][agent])
+    .map((agent) => loadMark(pointOf(standOf(view, agent)), markSize()));
+}
+
 function drawActions(view) {
   const arrows = (side, actions) =>
     actions.map(({ from, to }) => arrowMark(side, pointOf(from), pointOf(to), markSize()));
@@ -164,7 +192,10 @@ function drawScale() {
 }
 
 function drawWorld(view) {
-  if (camera.follows) centreOn(pinned(view.places[0]));
+  if (camera.keepsTo === "fighting") frameSquare(episode.focus[view.frame]);
+  if (camera.keepsTo === "agent" && view.alive) centreOn(pinned(view.places[0]));
+  byId("follow").checked = camera.keepsTo === "agent";
+  byId("outcome").hidden = !episode.ending || state.frame < steps;
   byId("world").classList.toggle("limited", Boolean(view.alive && episode.sight));
   byId("world").classList.toggle("zoomed", camera.zoom > 1);
   // From the bottom up: what is imagined lies beneath what is there, and nothing covers health.
@@ -177,6 +208,9 @@ function drawWorld(view) {
     ...(episode.senders && isShown("messages") ? drawMessages(view) : []),
     ...(view.guesses && isShown("guesses") ? drawGuesses(view) : []),
     ...drawActions(view),
+    ...drawLabels(view),
+    ...drawEvents(view),
+    ...(episode.carrying ? drawLoads(view) : []),
     ...drawUnlistedAgents(view),
     ...drawEntities(view),
     ...drawTarget(view),
