@@ -7,3 +7,5 @@ include_patterns = ["*.md", "docs/*", "examples/plugin/README.md", "results/*/re
 myst_heading_anchors = 4
 html_theme = "furo"
 html_title = project
+html_extra_path = ["index.html"]  # At the site's root, it leads to the manual.
+smartquotes = False  # They would change the dashes and quotes that people copy.

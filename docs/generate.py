@@ -42,7 +42,7 @@ SECTIONS = {
 }
 # Where only some of a class's members are promised to stay.
 PUBLIC_MEMBERS = {
-    "Policy": "layout samples by_family act team save export",
+    "Policy": "layout samples by_family act team with_channel save export",
     "Env": "layout size has_wins reset observe step enemy_targets render",
     "Layout": "family features own_actions targeted counted geometry action_space images "
     "own_scores",
@@ -63,8 +63,8 @@ NOT_MADE_BY_HAND = (
 def settings_page() -> Iterator[str]:
     yield "# Settings"
     yield (
-        "Each is a flag of `ma2rl train`, a key of a config or study file, and a keyword of "
-        "`ma2rl.train`. The last column has MA2RL's value under `--preset paper`, where it differs."
+        "Each is a flag of `ma2rl train`. With underscores, as in `learning_rate`, it is also a "
+        "key of a config or study file, and a keyword of `ma2rl.train`."
     )
     placed: set[str] = set()
     for title, group in GROUPS.items():
@@ -72,8 +72,9 @@ def settings_page() -> Iterator[str]:
         placed |= {each.name for each in own}
         yield f"## `{title}`"
         yield group.__doc__ or ""
-        header = ["| Setting | Default | Meaning | Paper |", "| --- | --- | --- | --- |"]
-        yield "\n".join([*header, *map(_setting_row, own)])
+        for each in own:  # A heading is what the site's search finds first.
+            yield f"### `--{each.name.replace('_', '-')}`"
+            yield _about_setting(each)
 
 
 def commands_page() -> Iterator[str]:
@@ -106,16 +107,20 @@ def python_page() -> Iterator[str]:
             yield from _entry(package[name], "###")
 
 
-def _setting_row(field: Field) -> str:
+def _about_setting(field: Field) -> str:
     def shown(value: object) -> str:
         return f"`{str(value).lower()}`" if value not in ("", ()) else ""
 
     meaning = field.help
     if typing.get_origin(field.type) is typing.Literal:
         meaning += f" One of {', '.join(map(shown, typing.get_args(field.type)))}."
-    paper = PAPER_PRESET.get(field.name, field.default)
-    differing = shown(paper) if paper != field.default else ""
-    return f"| `{field.name}` | {shown(field.default)} | {meaning} | {differing} |"
+    if default := shown(field.default):
+        paper = PAPER_PRESET.get(field.name, field.default)
+        meaning += f" By default `{field.name}` is {default}"
+        meaning += (
+            f", and under `--preset paper` {shown(paper)}." if paper != field.default else "."
+        )
+    return meaning
 
 
 def _entry(thing: Any, level: str, owner: str = "") -> Iterator[str]:

@@ -18,7 +18,7 @@ from ma2rl.core.settings import FIELDS, checked
 from ma2rl.training.settings import BUILT_IN_FIELDS, may_be_plug_in, precheck
 
 # The few that most people need, with which the help opens.
-COMMON = ("tasks", "steps", "algo", "seed", "eval_tasks", "init_from")
+COMMON = ("tasks", "steps", "algo", "seed", "eval_tasks", "init_from", "data")
 OWN_FLAGS = ("out", "config", "seeds", "help", *BUILT_IN_FIELDS)
 
 if TYPE_CHECKING:
