@@ -155,7 +155,7 @@ def test_guesses_lie_beneath_agents_and_health_above_them(page, battle, melee):
     # With every mark made solid to the pointer, the browser tells which is painted on top.
     on_top = """(marks) => {
       const solid = document.head.appendChild(document.createElement("style"));
-      solid.textContent = "#world * { pointer-events: visiblePainted !important }";
+      solid.textContent = "#world :not(.label) { pointer-events: visiblePainted !important }";
       const tops = marks.map((mark) => {
         const { e: x, f: y } = mark.getScreenCTM();
         return document.elementFromPoint(x, y).closest("g").classList[0];

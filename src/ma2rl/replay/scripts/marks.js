@@ -94,7 +94,7 @@ function arrowMark(side, from, to, size) {
   );
 }
 
-const eventMark = (point, size) => mark("event", point, size, {}, svg("circle", { r: 1.35 }));
+const eventMark = (point, size) => mark("event", point, size, {}, svg("circle", { r: 1.9 }));
 
 const loadMark = (point, size) => mark("load", point, size, {}, square("", [0, 0], 1.25));
 
