@@ -38,7 +38,8 @@ def scored(policies: list[ma2rl.Policy], task: str, episodes: int) -> str:
             score = played.returns.mean() if played.wins is None else played.wins.mean()
             scores.append(played.info.get("delay", score))
     estimate = iqm([np.array(scores)])
-    return f"{estimate.value:.4g} {np.round(estimate.interval, 3)}, {len(scores)} seeds"
+    interval = "" if estimate.interval is None else estimate.interval.round(3)
+    return f"{estimate.value:.4g} {interval}, {len(scores)} seeds"
 
 
 def report(folder: Path, name: str) -> None:

@@ -51,11 +51,12 @@ class Radios:
     """The agents' processes, and the air between them."""
 
     def __init__(self, path: str, agents: int, seed: int = 0) -> None:
-        described = onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map
-        metadata = json.loads(described["ma2rl"])
+        model = Agent(path, 0)
+        metadata = json.loads(model.session.get_modelmeta().custom_metadata_map["ma2rl"])
         self.layout, self.channel = metadata["layout"], metadata["messages"]
         if not self.channel:
             raise SystemExit(f"{path} sends no messages. Train with --messages true.")
+        self.slots = model.shapes["inbox"][1]
         self.rng, self.sent = np.random.default_rng(seed), [b""] * agents
         context = multiprocessing.get_context("spawn")
         self.connections, theirs = zip(*(context.Pipe() for _ in range(agents)), strict=True)
@@ -73,8 +74,8 @@ class Radios:
         distances = np.linalg.norm(places - places[receiver], axis=1)
         arrives = distances <= (self.channel["range"] or math.inf)
         arrives &= self.rng.random(len(places)) >= self.channel["loss"]
-        senders = [each for each in np.argsort(distances) if each != receiver and arrives[each]]
-        return [self.sent[sender] for sender in senders if self.sent[sender]]
+        nearest = [each for each in np.argsort(distances) if each != receiver][: self.slots]
+        return [self.sent[sender] for sender in nearest if arrives[sender] and self.sent[sender]]
 
     def close(self) -> None:
         for connection in self.connections:

@@ -83,6 +83,7 @@ def test_the_choice_is_that_of_covariance_intersection():
 def test_a_sighting_that_comes_back_round_a_loop_counts_once():
     first = knowing(0, {3: (4, 0.5)})
     second, _, _ = fused(knowing(1, {}), first)
+    second = second._replace(doubt=second.doubt / 2)  # Even if its bearer grows surer of it
     echo = second, Sent.of(jnp.array([0, 0, *WORLD[1]]), second, own_row_first(3, 6)[1])
     tracks, _, taken = fused(first, echo, echo)
     assert second.recency[3] == tracks.recency[3] == pytest.approx(1 / 5) and not taken[3]

@@ -18,6 +18,7 @@ from ma2rl.core.errors import InputError
 from ma2rl.core.messages import MOST_SENDERS, Channel
 from ma2rl.core.trees import take
 from ma2rl.core.types import Links, Observation
+from ma2rl.data.reading import open_data
 from ma2rl.envs import make_env
 from ma2rl.envs.base import own_row_first
 from ma2rl.envs.checker.numbering import Numbering
@@ -171,11 +172,40 @@ def test_gradients_reach_the_sender(policy, seen):
 
 
 def test_act_routes_messages_as_evaluation_does(policy, seen):
-    memory, expected = None, logits(policy.actor(), seen).argmax(-1)
-    for step in range(STEPS):
-        actions, memory = policy.act(seen.entities[step], seen.visible[step], memory)
-        assert_array_equal(actions, expected[step])
-    assert memory.shape[:2] == (4, 8)
+    def last_memory(policy):
+        memory = None
+        for step in range(STEPS):
+            _, memory = policy.act(seen.entities[step], seen.visible[step], memory)
+        return memory
+
+    def play(actor, seen):
+        size = ma2rl.Size(4, 8)
+
+        def step(memory, seen):
+            return actor(seen, memory, actor.blank_draws(size))[1], None
+
+        return jax.lax.scan(step, actor.blank_memory(size), seen)[0]
+
+    expected = quick_jit(play)(policy.deployed_actor(), seen)
+    assert_allclose(last_memory(policy), expected, atol=1e-4)
+    assert not np.allclose(last_memory(policy.with_channel(message_loss=1)), expected, atol=0.1)
+
+
+@pytest.mark.parametrize("ids", [np.arange(8), -1])
+def test_act_refuses_ids_that_agents_do_not_share(policy, seen, ids):
+    with pytest.raises(InputError, match="own id in its row 0"):
+        policy.act(seen.entities[0], seen.visible[0], ids=ids)
+
+
+@pytest.mark.parametrize(
+    ("rows", "disagree"), [(range(8), False), ([0, 4, 5, 6, 7, 1, 2, 3], True)]
+)
+def test_recorded_play_shows_whether_its_agents_agree(seen, rows, disagree, tmp_path):
+    tables, actions = seen.entities[:, :, list(rows)], np.zeros((STEPS - 1, 4), int)
+    with ma2rl.EpisodeWriter(tmp_path) as writer:
+        writer.write(spread.LAYOUT, tables, np.ones_like(seen.visible), actions, actions[:, 0])
+    (recorded,) = open_data([str(tmp_path)]).values()
+    assert recorded.adaptation.trial.disagree == disagree
 
 
 @pytest.mark.filterwarnings("ignore:The team cannot hear the environment")
@@ -319,6 +349,12 @@ def test_teammates_that_are_not_listed_first_are_noticed_even_through_noise(seen
         noisy = entities + rng.normal(0, 0.05, entities.shape)
         numbering.watch(jax.device_get(Observation.of_team(noisy, True)))
     assert numbering.differs() == differs
+
+
+def test_agents_that_see_nothing_in_common_are_not_taken_to_agree(seen):
+    numbering, alone = Numbering(spread.LAYOUT), np.arange(8) == 0
+    numbering.watch(jax.device_get(Observation.of_team(seen.entities[0] * alone[:, None], alone)))
+    assert numbering.differs() is None
 
 
 def test_shared_sight_shows_each_agent_what_any_agent_sees(seen):

@@ -19,6 +19,11 @@ MOST_TRACKS = 16
 TRACK_EXTRAS = 4
 BYTES_PER_NUMBER = 4
 
+DISAGREE = (
+    "Its agents do not agree on which entity is which. In a task of your own, give every row, and "
+    "row 0 too, an id that means the same to all agents."
+)
+
 
 class Message(NamedTuple):
     """All zeros is silence."""

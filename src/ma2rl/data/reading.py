@@ -14,6 +14,7 @@ from jaxtyping import Int
 from ma2rl.core.agent_ids import any_alike
 from ma2rl.core.errors import InputError
 from ma2rl.core.paths import user_path
+from ma2rl.core.trees import take
 from ma2rl.core.types import Size
 from ma2rl.data.shards import (
     SHARD_FORMAT,
@@ -21,10 +22,13 @@ from ma2rl.data.shards import (
     Frames,
     Shard,
     blank_frame,
+    observation_in,
     read_frames,
     shard_paths,
 )
 from ma2rl.envs.base import Adaptation, Trial
+from ma2rl.envs.checker.numbering import Numbering
+from ma2rl.envs.checker.trial import ORDER_STEPS
 from ma2rl.envs.checker.trial import STARTS as TRIAL_STARTS
 
 # One episode in so many is held out, from the second on.
@@ -63,8 +67,9 @@ class Recorded:
     def add(self, shard: Shard) -> None:
         """Reads all of it once, so that damage is found before training begins."""
         _, frames = SHARD_FORMAT.read_verified(shard.path)
-        if self._any_start_alike(frames, frames.pop(STARTS)[:-1]):
-            self.adaptation = replace(self.adaptation, trial=Trial(start_alike=True))
+        trial = self.adaptation.trial if self._paths else Trial(disagree=self._disagree(frames))
+        alike = self._any_start_alike(frames, frames.pop(STARTS)[:-1]) or trial.start_alike
+        self.adaptation = replace(self.adaptation, trial=replace(trial, start_alike=alike))
         if self._blank and self.rewards_by_agent != (frames["reward"].ndim > 1):
             raise InputError(
                 f"Of {shard.path} and {self.first.path}, one has a reward for each agent and one "
@@ -110,6 +115,12 @@ class Recorded:
         entities, alive, seen = frames["entities"], frames["alive"], frames["visible"]
         first = starts[: max(TRIAL_STARTS - self._starts[-1], 0)]
         return any(any_alike(entities[at, alive[at]], seen[at, alive[at]]) for at in first)
+
+    def _disagree(self, frames: Frames) -> bool | None:
+        numbering, seen = Numbering(self.layout), observation_in(frames)
+        for frame in range(min(len(seen.alive), ORDER_STEPS)):
+            numbering.watch(take(seen, frame))
+        return numbering.differs()
 
     def _draw(self, rng: np.random.Generator, *, held_out: bool) -> int:
         if held_out:

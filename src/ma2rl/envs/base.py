@@ -40,8 +40,9 @@ class Trial:
     """Whether two agents saw exactly the same at their first step."""
     reorders: bool = False
     """Whether rows without ids changed their order."""
-    disagree: bool = False
-    """Whether agents number the entities differently, and so cannot share tracks."""
+    disagree: bool | None = False
+    """Whether agents number the entities differently, and so cannot share tracks. None if they
+    saw too little to tell."""
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _joined_trials(envs: Sequence[Env[Any] | HostEnv]) -> Trial:
         for member, trial in enumerate(trials)
         for episode, own in trial.checksums.items()
     }
-    disagree = any(trial.disagree for trial in trials)
+    disagree = max((trial.disagree for trial in trials), key=(False, None, True).index)
     return Trial(checksums, any(trial.start_alike for trial in trials), disagree=disagree)
 
 

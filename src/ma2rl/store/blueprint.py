@@ -21,7 +21,7 @@ from ma2rl.core.agent_ids import layout_with_ids
 from ma2rl.core.columns import flagged_agents, reads_same, with_images_as_columns
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
-from ma2rl.core.messages import Channel
+from ma2rl.core.messages import DISAGREE, Channel, shares_tracks
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.spaces import action_kind
 from ma2rl.core.types import ROW_ORDERS, Geometry, Layout, Size
@@ -210,6 +210,8 @@ class Blueprint:
             )
             raise InputError(f"An action in {task} is {its}, and the policy was made for {mine}.")
         self._check_actions(task, layout)
+        if layout.row_order == "any" and shares_tracks(self.channel):
+            raise InputError(f"This policy shares tracks, and in {task} it cannot. {DISAGREE}")
         for name in ("features",) * plain + ("own_actions", "targeted"):
             if getattr(layout, name) != getattr(ours, name):
                 raise InputError(

@@ -79,6 +79,15 @@ def with_row_ids(layout: Layout, seen: Any, ids: ArrayLike | None) -> Any:
     return replace(seen, ids=as_ids(numbers))
 
 
+def check_own_ids(seen: Any) -> None:
+    own = seen.ids[:, 0].tolist()
+    if NO_ID in own or len(set(own)) < len(own):
+        raise InputError(
+            "These agents share tracks, so an id must mean one entity to all of them. "
+            "Give each agent's own id in its row 0."
+        )
+
+
 def read_memory(memory: Any, agents: int, shapes: Any, with_another_row: Any) -> Any:
     """`shapes` are of one agent's memory. Rows may have come or gone at the end."""
     if memory is None:

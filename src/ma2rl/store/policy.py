@@ -32,6 +32,7 @@ from ma2rl.nn.layers import parameter
 from ma2rl.play.acting import Actor
 from ma2rl.store.blueprint import Blueprint
 from ma2rl.store.inputs import (
+    check_own_ids,
     read_ids,
     read_images,
     read_memory,
@@ -163,7 +164,8 @@ class Policy:
                 A policy with targeted actions needs it.
             present: `[agent, row]`, false for padding. Without it, every row is an entity.
             ids: `[agent, row]`: which entity each row holds, or -1 where that is not known. Give
-                them at every step of an episode, or at none.
+                them at every step of an episode, or at none. Agents that share tracks must agree
+                on them, and have their own in row 0.
             agent_ids: `[agent]`: each one's place in the whole team, from 0. Without it, they are
                 the whole team, in order. A flat policy reads it, as does one whose agents started
                 out alike, or share tracks.
@@ -181,7 +183,10 @@ class Policy:
         if self.blueprint.reads_ids or channel:
             lone = memory is None and agents == 1 < self.blueprint.size.agents
             numbers = read_ids(agent_ids, agents, required=lone and self.blueprint.reads_ids)
-        observation = self._with_room(with_row_ids(self.layout, observation, ids), memory, numbers)
+        observation = with_row_ids(self.layout, observation, ids)
+        if ids is not None and shares_tracks(channel):
+            check_own_ids(observation)
+        observation = self._with_room(observation, memory, numbers)
         rows = observation.visible.shape[1]
         pixels, stands = read_images(self.layout, images, agents), read_places(places, agents)
         observation = dataclasses.replace(observation, images=pixels, places=stands)

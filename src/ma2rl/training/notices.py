@@ -9,6 +9,7 @@ import numpy as np
 
 from ma2rl.backend import runtime
 from ma2rl.core.errors import InputError
+from ma2rl.core.messages import DISAGREE, shares_tracks
 from ma2rl.core.types import Outcome
 from ma2rl.envs.adapters.sides import EVERYONE, listed
 from ma2rl.envs.checker.opposition import Ending, Rewards, Verdict, opposition, suspicion
@@ -19,7 +20,6 @@ from ma2rl.store import Policy
 from ma2rl.store.buffer import BUFFER_FOLDER
 from ma2rl.store.checkpoint import CHECKPOINT_FORMAT, Position
 from ma2rl.training.callbacks import Watcher
-from ma2rl.training.channels import DISAGREE
 from ma2rl.training.families import States, Trainers
 from ma2rl.training.job import FamilyJob, Job
 from ma2rl.training.pace import learner_advice
@@ -77,6 +77,13 @@ def note_unshared_tracks(watcher: Watcher, job: Job) -> None:
         wanted = job.settings.talks and job.settings.own["message_tracks"]
         if wanted and not family.blueprint.model.message_tracks:
             watcher.note(f"In {name}, messages hold no tracks, only a learned part. {DISAGREE}")
+        unchecked = any(each.adaptation.trial.disagree is None for each in family.sources)
+        if unchecked and shares_tracks(family.blueprint.channel):
+            watcher.warn(
+                f"The agents of {name} share tracks, and saw too little in common to check that "
+                "they number the entities alike. Give ids that all share, or list each agent, then "
+                "its teammates in order, and then the rest in one order."
+            )
 
 
 def warn_of_reordered_rows(watcher: Watcher, job: Job) -> None:

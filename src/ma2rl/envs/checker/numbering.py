@@ -42,7 +42,10 @@ class Numbering:
             self.compared += 1
             self.unfit += bool(misfit.max() > TOLERANCE * spread.mean())
 
-    def differs(self) -> bool:
+    def differs(self) -> bool | None:
+        """None if agents never knew two entities in common."""
+        if self.watched and not (self.compared or self.nameless):
+            return None
         return self.nameless or self.unfit > MOST_UNFIT * self.compared
 
     def _known(
