@@ -99,6 +99,7 @@ def test_json_is_one_object_for_each_task_and_nothing_else(capsys):
         "return_ci95": 0.0,
         "win_rate": None,
         "mode": "greedy",
+        "messages": False,
         "info": {},
     }
     assert recall["return_mean"] == pytest.approx(0.5, abs=0.05)
