@@ -348,7 +348,7 @@ def at_most_bytes(limit):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"tasks": ["spread:1000"]}, "GiB of memory"),
+        ({"tasks": ["spread:10000"]}, "GiB of memory"),
         ({"tasks": ["spread:3"], "envs": 65_536, "horizon": 10_000}, "GiB of memory"),
         ({"tasks": ["spread:1000"], "algo": "mappo", "hidden": 4096}, "20,000,000 weights"),
         ({"tasks": [f"spread:{size}" for size in range(1, 300)]}, "at most 256 tasks"),

@@ -95,7 +95,7 @@ def test_every_name_gets_its_own_folder_inside_the_study(tmp_path):
         ("algos = ['updat']\n" + SOURCE, "Did you mean 'updet'"),
         (SOURCE + "gamma = 2", "gamma must be"),
         (SOURCE + TUNED.replace("spread", "spred"), "Did you mean 'spread'"),
-        (SOURCE + TUNED.replace(":2", ":1000000"), "1,000 members"),
+        (SOURCE + TUNED.replace(":2", ":1000000"), "10,000 members"),
         (SOURCE + SOURCE.replace("source", "Source"), "Two experiments"),
         ("[experiment]\nname = 'a'", "double brackets"),
         ("[[experiment]]\ntasks = ['spread:2']", "needs a name"),

@@ -20,6 +20,7 @@ from ma2rl.data.reading import Recorded, fingerprint, open_data
 from ma2rl.envs import AnyEnv, Env
 from ma2rl.envs.ranges import RANGE
 from ma2rl.learners.base import UpdateConfig
+from ma2rl.learners.filtering import filter_of
 from ma2rl.learners.groups import group_tasks
 from ma2rl.learners.ppo import PPO
 from ma2rl.store import Blueprint, Policy
@@ -249,7 +250,8 @@ class Job:
             # A compiled task's rollout keeps only what is read.
             pairs = zip(each.sources, each.sizes, strict=True)
             sizes = [read if isinstance(source, Env) else source.size for source, read in pairs]
-            check_rollouts_fit(each.settings, sizes, each.blueprint.network_layout, seeds)
+            layout, tracks = each.blueprint.network_layout, filter_of(each.shapes.actor) is not None
+            check_rollouts_fit(each.settings, sizes, layout, seeds, tracks=tracks)
         for task, env in self.eval_envs.items():
             own = self.families[env.layout.family]
             check_memory_to_play(task, own.shapes.actor, own.blueprint, env.size)

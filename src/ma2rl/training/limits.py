@@ -24,20 +24,23 @@ from ma2rl.training.settings import Settings
 GIB = 2**30
 # An update holds at least a rollout's observations, and a normalised copy.
 TABLE_COPIES = 2
+# With tracks, it also holds each row's estimate and its velocity.
+BELIEF_COPIES = 2
 # The host holds each step, its successor and the joined rollout, and then the device has one.
 IMAGE_COPIES = 4
 OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 def check_rollouts_fit(
-    settings: Settings, sizes: Sequence[Size], layout: Layout, seeds: int
+    settings: Settings, sizes: Sequence[Size], layout: Layout, seeds: int, *, tracks: bool
 ) -> None:
     """By a lower bound, which needs nothing compiled."""
     learn = settings.learn
     numbers = sum(x.agents * x.rows * len(layout.features) + layout.state_size for x in sizes)
     pixels = sum(x.agents for x in sizes) * sum(each.kept_bytes for each in layout.images)
     steps = seeds * learn.envs_per_task(len(sizes)) * learn.horizon
-    needed = steps * (TABLE_COPIES * 4 * numbers + IMAGE_COPIES * pixels)
+    copies = TABLE_COPIES + BELIEF_COPIES * tracks
+    needed = steps * (copies * 4 * numbers + IMAGE_COPIES * pixels)
     placement = Placement(device_count(learn, len(sizes), settings.run.devices), seeds)
     _check_fits(needed, "at least", settings, [size.agents for size in sizes], placement)
 
