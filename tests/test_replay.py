@@ -246,7 +246,7 @@ def test_kinds_come_from_whichever_columns_are_one_hot():
     [
         ("--task spread:2 --out a.mp4", "must end in .html or .gif"),
         ("--task spread:2 --out a.html --agent 2", "agents 0 to 1"),
-        ("--task spread:10000 --out a.html", "1,000,000 rows"),
+        ("--task spread:1000,time_limit=40 --out a.html", "1,000,000 rows"),
         ("--task toy:wage --out a.gif", "has no geometry"),
     ],
 )
