@@ -116,8 +116,8 @@ def minibatches(
     """
     settings, gradient_steps = config.settings, epochs * config.settings.minibatches
     chunks = batches[0].done.shape[1] * settings.chunks_per_env
-    talks, each_step = batches[0].decision.links is not None, chunks // settings.minibatches
-    counts = [1 if thinned and not talks else each.size.agents for each in config.groups]
+    each_step, alone = chunks // settings.minibatches, thinned and not batches[0].decision.links
+    counts = [1 if alone else each.size.agents for each in config.groups]
     each_step = math.ceil(each_step / max(counts)) if thinned else each_step
     rows_per_chunk = settings.chunk * sum(
         len(group.tasks) * count * (group.size.rows + image_rows(x.inputs.observation.images, 4))
