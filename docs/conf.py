@@ -9,3 +9,4 @@ html_theme = "furo"
 html_title = project
 html_extra_path = ["index.html"]  # At the site's root, it leads to the manual.
 smartquotes = False  # They would change the dashes and quotes that people copy.
+html_search_scorer = "docs/scorer.js"

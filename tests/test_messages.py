@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from browser import open_page
-from helpers import TINY, command, flags, metrics, train, weights
+from helpers import TINY, command, flags, metrics, optimised, train, weights
 from numpy.testing import assert_allclose, assert_array_equal
 from replays import go_to
 from skirmish import quick_jit, random_policy
@@ -297,6 +297,37 @@ def test_any_task_trains_with_messages_and_exports(settings, tmp_path):
     policy = ma2rl.load(train(tmp_path / "run", **TINY | settings, messages="true", steps=64))
     model = pytest.importorskip("onnx").load(policy.export(tmp_path / "a.onnx"))
     assert model.graph.output[-1].name == "message"
+
+
+class Secret(ma2rl.Env):
+    """Agent 0 sees one of three cues, and the team is paid when agent 1 names it."""
+
+    layout = ma2rl.Layout("secret", ("a", "b", "c"), ("a", "b", "c"), flat=True)
+    size = ma2rl.Size(agents=2, rows=1)
+
+    def reset(self, key):
+        return {"cue": jax.random.randint(key, (), 0, 3), "time": 0}
+
+    def observe(self, key, state):
+        rows = jnp.outer(jnp.arange(2) == 0, jnp.arange(3) == state["cue"])
+        return Observation.of_team(rows[:, None], True)
+
+    def step(self, key, state, actions):
+        time, named = state["time"] + 1, actions[1] == state["cue"]
+        outcome = ma2rl.Outcome(1.0 * (named & (time == 3)), time == 3, False, False)
+        return state | {"time": time}, outcome
+
+
+@pytest.mark.long
+@optimised()
+def test_a_learned_message_carries_what_only_the_sender_sees():
+    policy = ma2rl.train(Secret, steps="40k", messages=True, in_process=True, progress=False)
+    heard, lost = (
+        ma2rl.evaluate(policy.with_channel(message_loss=loss), Secret, 600, in_process=True)[0]
+        for loss in (0, 1)
+    )
+    assert heard.return_mean > 0.95
+    assert lost.return_mean == pytest.approx(1 / 3, abs=0.08)
 
 
 @pytest.mark.parametrize(
