@@ -201,9 +201,7 @@ def heard_width(settings: LayerSettings) -> int:
     return settings.width * talks(settings)
 
 
-def channel_of(layout: Layout, settings: object) -> Channel | None:
-    if not talks(settings):
-        return None
+def channel_of(layout: Layout, settings: MessageSettings) -> Channel:
     columns = (len(layout.features) + TRACK_EXTRAS) * _shares_tracks(layout, settings)
     return Channel(settings.message_range, settings.message_loss, columns)
 

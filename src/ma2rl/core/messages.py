@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ma2rl.core.errors import InputError
 from ma2rl.core.network import Memory
 from ma2rl.core.trees import over, take, zero_where
 from ma2rl.core.types import Layout, Links, Observation
@@ -82,6 +83,10 @@ class Speaker(Protocol):
 
 def shares_tracks(channel: Channel | None) -> bool:
     return channel is not None and channel.track_columns > 0
+
+
+def cannot_share_tracks(task: str) -> InputError:
+    return InputError(f"This policy shares tracks, and in {task} it cannot. {DISAGREE}")
 
 
 def slot_count(agents: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ma2rl.algorithms import BUILT_IN, REPLAYS_FOR
 from ma2rl.algorithms.base import Algorithm
-from ma2rl.algorithms.settings import TrackSettings, guesses_rows, uses_tracks
+from ma2rl.algorithms.settings import TrackSettings, guesses_rows, talks, uses_tracks
 from ma2rl.algorithms.stock import as_weights
 from ma2rl.algorithms.talking import channel_of
 from ma2rl.algorithms.vision import WithVision, layout_with_encodings
@@ -21,7 +21,7 @@ from ma2rl.core.agent_ids import layout_with_ids
 from ma2rl.core.columns import flagged_agents, reads_same, with_images_as_columns
 from ma2rl.core.errors import InputError
 from ma2rl.core.fields import fields_of, instance
-from ma2rl.core.messages import DISAGREE, Channel, shares_tracks
+from ma2rl.core.messages import Channel, cannot_share_tracks, shares_tracks
 from ma2rl.core.network import ActorCritic, Network
 from ma2rl.core.spaces import action_kind
 from ma2rl.core.types import ROW_ORDERS, Geometry, Layout, Size
@@ -97,8 +97,9 @@ class Blueprint:
     @property
     def channel(self) -> Channel | None:
         """None if its agents are silent."""
-        layout = layout_with_encodings(self.network_layout)
-        return channel_of(layout, self.model) if self.algo in BUILT_IN else None
+        if not (self.algo in BUILT_IN and talks(self.model)):
+            return None
+        return channel_of(layout_with_encodings(self.network_layout), self.model)
 
     @property
     def needs_fixed_rows(self) -> bool:
@@ -211,7 +212,7 @@ class Blueprint:
             raise InputError(f"An action in {task} is {its}, and the policy was made for {mine}.")
         self._check_actions(task, layout)
         if layout.row_order == "any" and shares_tracks(self.channel):
-            raise InputError(f"This policy shares tracks, and in {task} it cannot. {DISAGREE}")
+            raise cannot_share_tracks(task)
         for name in ("features",) * plain + ("own_actions", "targeted"):
             if getattr(layout, name) != getattr(ours, name):
                 raise InputError(
